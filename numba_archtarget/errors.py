@@ -1,0 +1,44 @@
+"""The errors and warnings of the package."""
+
+__all__ = [
+    "CompileError",
+    "CompilerWarning",
+    "Error",
+    "LaunchError",
+    "LinkError",
+    "PerformanceWarning",
+    "TargetError",
+    "TargetWarning",
+]
+
+
+class Error(Exception):
+    """The base of every error that this package raises."""
+
+
+class TargetError(Error, ValueError):
+    """A target does not exist, cannot be built, or lacks an instruction that the code uses."""
+
+
+class CompileError(Error):
+    """Python, CUDA C, NVVM IR or PTX does not compile. The message holds the compiler's whole log."""
+
+
+class LinkError(Error):
+    """The inputs of a kernel do not fit each other or its target."""
+
+
+class LaunchError(Error):
+    """A kernel cannot be loaded or launched on this device, with these arguments or in this shape."""
+
+
+class TargetWarning(UserWarning):
+    """Code is built for a lower baseline target than the one asked for."""
+
+
+class CompilerWarning(UserWarning):
+    """A compiler accepted the code but had something to say about it."""
+
+
+class PerformanceWarning(CompilerWarning):
+    """The assembler made the code slower than it was written, such as by ignoring `setmaxnreg`."""
