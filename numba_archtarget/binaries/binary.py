@@ -1,0 +1,95 @@
+"""A piece of device code, and how files and bytes become one."""
+
+import os
+import re
+import struct
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import CompileError, Error, LinkError
+
+MAX_SOURCE_BYTES = 64 << 20
+MAX_BINARY_BYTES = 1 << 30
+
+KINDS = {
+    "ptx": "PTX",
+    "ltoir": "LTO-IR",
+    "cubin": "cubin",
+    "fatbin": "fatbin",
+    "object": "host object",
+    "archive": "archive",
+    "nvvm": "NVVM IR",
+}
+BITCODE_MAGICS = (b"BC\xc0\xde", b"\xde\xc0\x17\x0b")
+_KIND_BY_MAGIC = {
+    b"\xed\x43\x4e\x7f": "ltoir",
+    b"\x50\xed\x55\xba": "fatbin",
+    b"!<arch>\n": "archive",
+    **dict.fromkeys(BITCODE_MAGICS, "nvvm"),
+}
+_EM_CUDA = struct.pack("<H", 190)
+_PTX_START = re.compile(r"(?:\s++|//[^\n]*+|/\*.*?\*/)*+\.version\s", re.DOTALL)
+_NVVM_LINE = re.compile(
+    r'^[ \t]*+(?:target (?:triple|datalayout) *= *"|define [^\n(]{0,200}@|; ModuleID)', re.MULTILINE
+)
+
+
+@dataclass(frozen=True)
+class Binary:
+    """Compiled device code. `kind` is "ptx", "ltoir", "cubin", "fatbin", "object", "archive" or "nvvm"."""
+
+    kind: str
+    data: bytes = field(repr=False)
+    name: str = "<bytes>"
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise LinkError(f"{self.name} has the unknown kind {self.kind!r}. The kinds are {', '.join(KINDS)}.")
+
+    def __bytes__(self) -> bytes:
+        return self.data
+
+    @property
+    def text(self) -> str:
+        """The code as a string, for PTX and for NVVM IR that is not bitcode."""
+        return decode(self.data)
+
+
+def decode(data: bytes | bytearray) -> str:
+    """Text as an editor saved it or as a C library returned it."""
+    return data.decode("utf-8-sig", errors="replace").rstrip("\0")
+
+
+def clean_text(text: str | bytes, name: str) -> str:
+    """Source text with no BOM and plain line ends, refused if it is too long or not text."""
+    if len(text) > MAX_SOURCE_BYTES:
+        raise CompileError(f"{name} is larger than {MAX_SOURCE_BYTES >> 20} MiB, the limit for a source. Split it.")
+    text = decode(text.encode(errors="replace") if isinstance(text, str) else text)
+    if "\0" in text:
+        raise CompileError(f"{name} holds NUL bytes, so it is not UTF-8 text. If it is UTF-16, save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_file(path: str | os.PathLike[str], error: type[Error] = LinkError) -> bytes:
+    """A file's bytes, or an error that names it."""
+    try:
+        size = Path(path).stat().st_size
+        if size > MAX_BINARY_BYTES:
+            raise error(f"{path} is larger than {MAX_BINARY_BYTES >> 20} MiB, the limit for an input.")
+        with Path(path).open("rb") as file:
+            return file.read(size)
+    except (OSError, ValueError) as cause:
+        raise error(f"Cannot read {os.fspath(path)!r}: {getattr(cause, 'strerror', cause)}.") from cause
+
+
+def kind_of(data: bytes) -> str | None:
+    """The kind that the content shows, whatever the file is called. None for CUDA C and for anything unknown."""
+    if data.startswith(b"\x7fELF"):
+        return "cubin" if data[18:20] == _EM_CUDA else "object"
+    for magic, kind in _KIND_BY_MAGIC.items():
+        if data.startswith(magic):
+            return kind
+    start = decode(data[: 1 << 20])
+    if _PTX_START.match(start):
+        return "ptx"
+    return "nvvm" if _NVVM_LINE.search(start) else None

@@ -1,0 +1,161 @@
+"""CUDA C++ to PTX, LTO-IR or a cubin, with NVRTC, and the targets that it builds."""
+
+import dataclasses
+import functools
+import hashlib
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import nvrtc as api
+
+from . import _ptxas_log, toolkit
+from ._c_source import SOURCE_SUFFIXES, Source, as_folders, as_options, user_headers
+from .binaries.binary import Binary, decode
+from .errors import CompileError, CompilerWarning, PerformanceWarning, TargetError, TargetWarning
+from .target import Spelling, Target, listing, variants
+
+__all__ = ["Source", "compile", "supported_targets", "user_headers", "validate"]
+
+_RESULTS = {"ptx": "PTX", "ltoir": "LTOIR", "cubin": "CUBIN"}
+_STANDARD_HEADERS = Path(__file__).with_name("include")
+_ARCH_OPTION = re.compile(r"-arch\b|--gpu-architecture\b")
+_RDC_OPTION = re.compile(r"-rdc\b|--relocatable-device-code\b|-dc$|--device-c$|-dw$|--device-w$")
+_MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
+
+
+@functools.cache
+def supported_targets() -> tuple[Target, ...]:
+    """Every target that the toolkit in use builds, by capability and the least specific first."""
+    toolkit.library("nvrtc")
+    numbers = sorted(_checked(api.nvrtcGetSupportedArchs()))
+    return tuple(target for number in numbers for target in variants(*divmod(number, 10)))
+
+
+def validate(target: Spelling) -> Target:
+    """The target itself if the toolkit builds it. Only a baseline target may give way, to the closest lower one."""
+    target = Target.parse(target)
+    known = supported_targets()
+    if target in known:
+        return target
+    release = "NVRTC {}.{}".format(*toolkit.library("nvrtc").version)
+    lower = [other for other in known if not other.suffix and other <= target and other.reaches(target)]
+    if not lower:
+        raise TargetError(f"{release} does not build {target}: its lowest target is {known[0]}. Use an older toolkit.")
+    if not target.suffix:
+        message = f"{release} does not know {target}, so the code is built for {lower[-1]}, the closest lower target."
+        warnings.warn(message, TargetWarning, stacklevel=2)
+        return lower[-1]
+    nearest = [other for other in known if other.suffix and other.runs_on(target)]
+    raise TargetError(
+        f"{release} does not build {target}, and no other target can stand in for it. "
+        f"If that GPU exists, use a toolkit that knows it. The nearest here: {listing([lower[-1], *nearest], 'and')}."
+    )
+
+
+def compile(
+    source: Source | str | bytes | os.PathLike[str],
+    target: Spelling,
+    *,
+    output: str = "ptx",
+    name: str | None = None,
+    options: Iterable[str] = (),
+    include_paths: Iterable[str | os.PathLike[str]] = (),
+    defines: Any = (),
+    debug: bool = False,
+    lineinfo: bool = False,
+) -> Binary:
+    """Compile text, a file or a `Source` to relocatable "ptx", "ltoir" or "cubin".
+
+    The settings add to the source's own. The result is remembered until the source or a header of it changes.
+    PTX and LTO-IR are not assembled here: an instruction that the target lacks shows when they are linked.
+    """
+    if output not in _RESULTS:
+        raise CompileError(f"NVRTC cannot give {output!r}. Ask for {listing(map(repr, _RESULTS))}.")
+    target = validate(target)
+    source = _as_source(source)
+    source = dataclasses.replace(
+        source,
+        name=name or source.name,
+        options=source.options + as_options(options) + ("-G",) * debug + ("-lineinfo",) * (lineinfo and not debug),
+        include_paths=source.include_paths + as_folders(include_paths),
+        defines=source.defines + Source("", defines=defines).defines,
+    )
+    headers = tuple((path, hashlib.sha256(data).digest()) for path, data in user_headers(source).items())
+    return _compile(source, target, output, headers)
+
+
+def _as_source(source: Source | str | bytes | os.PathLike[str]) -> Source:
+    if isinstance(source, Source):
+        return source
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and _is_file_name(source)):
+        return Source.from_file(source)
+    return Source(source)  # type: ignore[arg-type]
+
+
+def _is_file_name(text: str) -> bool:
+    return text.lower().endswith(SOURCE_SUFFIXES) and not re.search(r"[\n;{#]", text)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(source: Source, target: Target, output: str, _headers: object) -> Binary:
+    options = [os.fsencode(option) for option in _options(source, target, output)]
+    program = _checked(api.nvrtcCreateProgram(source.text.encode(), os.fsencode(source.path), 0, [], []))
+    try:
+        (status,) = api.nvrtcCompileProgram(program, len(options), options)
+        log = decode(_fetch(program, "ProgramLog")).strip()
+        if status != api.nvrtcResult.NVRTC_SUCCESS:
+            raise _failure(source, target, status.name, log)
+        data = _fetch(program, _RESULTS[output])
+    finally:
+        api.nvrtcDestroyProgram(program)
+    if not data.rstrip(b"\0"):
+        raise CompileError(f"NVRTC gave no {output} for {source.name}: remove {' '.join(source.options)!r}.\n{log}")
+    if advisories := _ptxas_log.advisories(log):
+        warnings.warn(f"{source.name}: {' '.join(advisories)}", PerformanceWarning, stacklevel=3)
+    elif "warning" in log:
+        warnings.warn(f"NVRTC warns about {source.name}:\n{log}", CompilerWarning, stacklevel=3)
+    return Binary(output, data.rstrip(b"\0") if output == "ptx" else data, source.name)
+
+
+def _options(source: Source, target: Target, output: str) -> list[str]:
+    if clash := next(filter(_ARCH_OPTION.match, source.options), None):
+        raise CompileError(f"{source.name} has the option {clash}, but it is built for {target}. Use target= alone.")
+    options = [f"-arch={target if output == 'cubin' else target.virtual}"]
+    if not any(map(_RDC_OPTION.match, source.options)):
+        options.append("-rdc=true")
+    if output == "ltoir":
+        options.append("-dlto")
+    if toolkit.library("nvrtc").version >= (12, 9):
+        options.append("--no-cache")  # NVRTC's own cache loads the driver
+    options += [*source.options, *(f"-D{define}" for define in source.defines)]
+    return options + [f"-I{path}" for path in (*source.include_paths, *toolkit.include_paths(), _STANDARD_HEADERS)]
+
+
+def _failure(source: Source, target: Target, status: str, log: str) -> CompileError:
+    if _ptxas_log.refused_instructions(log):
+        ptx = _compile(source, target, "ptx", object())
+        return _ptxas_log.instruction_error(log, target, ptx.text, [source.name])
+    hint = ""
+    if missing := _MISSING_HEADER.search(log):
+        hint = "\nPass the header's folder in include_paths."
+        for name in (missing[1], f"c{missing[1].removesuffix('.h')}"):
+            if any(Path(folder, "cuda/std", name).is_file() for folder in toolkit.include_paths()):
+                hint = f"\nNVRTC has no host library. Include <cuda/std/{name}> instead, and use cuda::std."
+    return CompileError(f"{source.name} does not compile for {target} ({status}):\n{log}{hint}")
+
+
+def _fetch(program: Any, what: str) -> bytes:
+    buffer = bytearray(_checked(getattr(api, f"nvrtcGet{what}Size")(program)))
+    if buffer:
+        _checked(getattr(api, f"nvrtcGet{what}")(program, buffer))
+    return bytes(buffer)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0] != api.nvrtcResult.NVRTC_SUCCESS:
+        raise CompileError(f"NVRTC failed with {result[0].name}.")
+    return result[-1]

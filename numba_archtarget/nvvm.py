@@ -1,0 +1,162 @@
+"""NVVM IR, as text or bitcode, to PTX or LTO-IR."""
+
+import functools
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from cuda.bindings import nvvm as api
+
+from . import nvrtc, toolkit
+from ._c_source import as_options
+from .binaries.binary import BITCODE_MAGICS, Binary, clean_text, decode, read_file
+from .errors import CompileError, CompilerWarning
+from .target import Spelling
+
+__all__ = ["NVVMError", "compile", "supports_options"]
+
+Module: TypeAlias = str | bytes | bytearray | memoryview | os.PathLike[str] | Binary
+
+_DATA_LAYOUT = (
+    "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
+    "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
+)
+_NOT_CONSTANT = re.compile(r"constraint 'n'|operand for inline asm constraint")
+
+
+class NVVMError(CompileError):
+    """libNVVM failed. `status` is its result code and `log` its whole log."""
+
+    def __init__(self, message: str, status: int = 0, log: str = "") -> None:
+        super().__init__(message)
+        self.status, self.log = status, log
+
+
+def compile(
+    module: Module,
+    target: Spelling,
+    *,
+    modules: Iterable[tuple[str, Module]] = (),
+    lazy_modules: Iterable[tuple[str, Module]] = (),
+    libdevice: bool = False,
+    output: str = "ptx",
+    options: Iterable[str] = (),
+    name: str | None = None,
+) -> Binary:
+    """Compile a main module, with further `(name, source)` modules, to "ptx" or "ltoir".
+
+    Of a lazy module, and of libdevice, only what the others use is kept. `options` are libNVVM's, such as "-ftz=1".
+    """
+    if output not in ("ptx", "ltoir"):
+        raise CompileError(f"NVVM cannot give {output!r}. Ask for 'ptx' or 'ltoir'.")
+    target = nvrtc.validate(target)
+    options = as_options(options)
+    if clash := next((option for option in options if option.startswith(("-arch", "-gen-lto"))), None):
+        raise CompileError(f"The option {clash} is set by target= and output=. Use those alone.")
+    flags = [f"-arch={target.virtual}", *options, *["-gen-lto"] * (output == "ltoir")]
+    name = name or (module.name if isinstance(module, Binary) else _default_name(module))
+    eager = [(name, _module_bytes(module, f"The main module ({name!r})")), *_named_modules(modules, "modules")]
+    lazy = list(_named_modules(lazy_modules, "lazy_modules"))
+
+    with _program(f"NVVM cannot compile {name} for {target}") as program:
+        for module_name, data in eager:
+            api.add_module_to_program(program, data, len(data), module_name)
+        for module_name, data in lazy:
+            api.lazy_add_module_to_program(program, data, len(data), module_name)
+        # The compiler itself may abort the process on IR that the verifier refuses. libdevice need not pass.
+        api.verify_program(program, len(flags), flags)
+        if libdevice:
+            api.lazy_add_module_to_program(program, _libdevice(), len(_libdevice()), "libdevice")
+        api.compile_program(program, len(flags), flags)
+        result = bytearray(api.get_compiled_result_size(program))
+        api.get_compiled_result(program, result)
+        log = _log(program)
+    if _NOT_CONSTANT.search(log):
+        raise NVVMError(
+            f'In {name}, an "n" operand of inline PTX is not a compile-time constant. '
+            f"Pass a constant, or use a register operand.\n{log}",
+            log=log,
+        )
+    if log:
+        warnings.warn(f"NVVM warns about {name}:\n{log}", CompilerWarning, stacklevel=2)
+    return Binary(output, bytes(result.rstrip(b"\0") if output == "ptx" else result), name)
+
+
+def supports_options(options: Iterable[str]) -> bool:
+    """Whether libNVVM takes these options together. Any failure other than a refused option is raised."""
+    return _supports(as_options(options))
+
+
+@functools.cache
+def _supports(options: tuple[str, ...]) -> bool:
+    data = wrap("define void @probe() {\n  ret void\n}").encode()
+    try:
+        with _program(f"NVVM cannot try the options {' '.join(options)}") as program:
+            api.add_module_to_program(program, data, len(data), "probe")
+            api.compile_program(program, len(options), list(options))
+    except NVVMError as error:
+        if error.status != api.Result.ERROR_INVALID_OPTION:
+            raise
+        return False
+    return True
+
+
+def wrap(body: str) -> str:
+    """A whole module around some definitions. It takes the metadata number 999."""
+    toolkit.library("nvvm")
+    version = ", ".join(f"i32 {number}" for number in api.ir_version())
+    header = f'target triple = "nvptx64-nvidia-cuda"\ntarget datalayout = "{_DATA_LAYOUT}"'
+    return f"{header}\n{body}\n!nvvmir.version = !{{!999}}\n!999 = !{{{version}}}\n"
+
+
+def _default_name(module: object) -> str:
+    return os.fspath(module) if isinstance(module, os.PathLike) else "main"
+
+
+def _named_modules(modules: Iterable[tuple[str, Module]], argument: str) -> Iterator[tuple[str, bytes]]:
+    for index, pair in enumerate(modules):
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise CompileError(f"{argument}[{index}] must be a pair of a name and a source, such as ('helpers', text).")
+        yield pair[0], _module_bytes(pair[1], f"{argument}[{index}] ({pair[0]!r})")
+
+
+def _module_bytes(module: object, position: str) -> bytes:
+    if isinstance(module, os.PathLike) or (isinstance(module, str) and re.fullmatch(r"(?i)[^\n;]+\.(ll|bc)", module)):
+        module = read_file(module, CompileError)
+    elif isinstance(module, bytearray | memoryview | Binary):
+        module = bytes(module)
+    if not isinstance(module, str | bytes):
+        raise CompileError(f"{position} must be NVVM IR as str, bytes or a path, not {type(module).__name__}.")
+    if isinstance(module, bytes) and module.startswith((*BITCODE_MAGICS, b"\xed\x43\x4e\x7f")):
+        return module
+    text = clean_text(module, position)
+    if not text.strip():
+        raise CompileError(f"{position} is empty.")
+    return text.encode()
+
+
+@functools.cache
+def _libdevice() -> bytes:
+    return toolkit.libdevice().read_bytes()
+
+
+@contextmanager
+def _program(failure: str) -> Iterator[int]:
+    toolkit.library("nvvm")
+    program = api.create_program()
+    try:
+        yield program
+    except api.nvvmError as cause:
+        status, log = int(cause.status), _log(program)
+        raise NVVMError(f"{failure}: {api.get_error_string(status)} (status {status}).\n{log}", status, log) from None
+    finally:
+        api.destroy_program(program)
+
+
+def _log(program: int) -> str:
+    buffer = bytearray(api.get_program_log_size(program))
+    api.get_program_log(program, buffer)
+    return decode(buffer).strip()
