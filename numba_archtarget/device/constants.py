@@ -1,0 +1,38 @@
+"""What a kernel can ask about its own target. The answers are constants, so the branch not taken is never typed."""
+
+from numba.cuda import config, types
+
+from .. import features, lowering
+from .._upstream.constant_types import Query
+from ..target import Target
+from ._toolkit import Constant, Instruction, Steps
+
+__all__ = ["current_target", "has"]
+
+
+class _Has(Instruction, Query):
+    def __call__(self, feature: str) -> bool:
+        row = features.lookup(feature)
+        return not config.ENABLE_CUDASIM and row.provided_by(lowering.active_target())
+
+
+class _CurrentTarget(Instruction, Query):
+    def __call__(self) -> Target:
+        return lowering.active_target()
+
+
+def _has(feature: Constant[str]) -> Steps:
+    """Whether the target being compiled for has a feature, such as "wgmma". The simulator has none."""
+    code = yield types.boolean
+    return code.constant(has(feature), types.boolean)
+
+
+def _current_target() -> Steps:
+    """The `Target` being compiled for."""
+    kind = types.NamedTuple((types.int64, types.int64, types.unicode_type), Target)
+    code = yield kind
+    return code.constant(current_target(), kind)
+
+
+has = _Has(_has, "has")
+current_target = _CurrentTarget(_current_target, "current_target")

@@ -1,0 +1,113 @@
+"""Warps and warpgroups (four consecutive warps): who a thread is, their registers, and barriers among them."""
+
+from numba.cuda import types
+
+from ..errors import CompileError
+from ._checks import check
+from ._code import Code, Operand, Value
+from ._toolkit import Constant, Steps, instruction
+from .asm import emit
+
+__all__ = ["arrive", "barrier", "elect", "elect_in_warp", "index", "lane", "set_registers", "sync", "thread", "warp"]
+
+WARP, THREADS = 32, 128
+BARRIERS = 16
+
+
+def uniform(code: Code, value: Value) -> Value:
+    """Lane 0's value. The assembler then knows that the warp agrees, and keeps it in a uniform register."""
+    shuffle = "shfl.sync.idx.b32 %0, %1, 0, 31, 0xffffffff;"
+    return emit(code, shuffle, value, results=[value.type], memory=False)[0]
+
+
+def elected(code: Code) -> Value:
+    return emit(code, "elect.sync _|%0, 0xffffffff;", results=[types.boolean], memory=False)[0]
+
+
+def synchronize(code: Code) -> None:
+    """Each warpgroup has one barrier to itself, counted down from the last so that users can count up from 1."""
+    emit(code, f"bar.sync %0, {THREADS};", BARRIERS - 1 - code.thread_rank() // THREADS)
+
+
+@instruction()
+def index() -> Steps:
+    """Which warpgroup of its block this is. All threads of a warp call it together."""
+    code = yield types.int32
+    return uniform(code, code.thread_rank() // THREADS)
+
+
+@instruction()
+def warp() -> Steps:
+    """Which warp of its block this is. All threads of a warp call it together."""
+    code = yield types.int32
+    return uniform(code, code.thread_rank() // WARP)
+
+
+@instruction()
+def thread() -> Steps:
+    """The thread's position in its warpgroup, 0 to 127."""
+    code = yield types.int32
+    return code.thread_rank() % THREADS
+
+
+@instruction()
+def lane() -> Steps:
+    """The thread's position in its warp, 0 to 31."""
+    code = yield types.int32
+    return code.special("laneid")
+
+
+@instruction()
+def elect() -> Steps:
+    """True in one thread of the warpgroup, always the same. All threads of a warp call it together."""
+    code = yield types.boolean
+    return uniform(code, code.thread_rank() % THREADS // WARP).eq(0) & elected(code)
+
+
+@instruction()
+def elect_in_warp() -> Steps:
+    """True in one thread of each warp, always the same. All threads of a warp call it together."""
+    code = yield types.boolean
+    return elected(code)
+
+
+@instruction()
+def set_registers(count: Constant[int]) -> Steps:
+    """Gives each thread of the warpgroup `count` registers, waiting until others have released enough."""
+    if not 24 <= count <= 256 or count % 8:
+        raise CompileError(f"warpgroup.set_registers takes a multiple of 8 from 24 to 256, not {count}.")
+    code = yield None
+    emit(code, f"setmaxnreg.{'inc' if count > 128 else 'dec'}.sync.aligned.u32 %0;", count)
+
+
+@instruction()
+def sync() -> Steps:
+    """Waits for the 128 threads of this warpgroup. Warpgroup `i` uses barrier `15 - i`."""
+    code = yield None
+    synchronize(code)
+
+
+@instruction()
+def barrier(number: Operand, threads: Operand) -> Steps:
+    """Waits until `threads` threads have reached, or arrived at, the named barrier `number` (0 is syncthreads')."""
+    yield from _named_barrier("sync", number, threads)
+
+
+@instruction()
+def arrive(number: Operand, threads: Operand) -> Steps:
+    """Counts this warp towards the `threads` of a named barrier, and goes on."""
+    yield from _named_barrier("arrive", number, threads)
+
+
+def _named_barrier(verb: str, number: Value, threads: Value) -> Steps:
+    number.expect(types.Integer, "the barrier's number")
+    threads.expect(types.Integer, "the count of threads")
+    code = yield None
+    if number.constant is not None and not 0 <= number.constant < BARRIERS:
+        raise CompileError(f"A block has the named barriers 0 to {BARRIERS - 1}, not {number.constant}.")
+    if threads.constant is not None and (threads.constant % WARP or not 0 < threads.constant <= 1024):
+        raise CompileError(f"A barrier counts whole warps, 32 to 1024 threads, not {threads.constant}.")
+    number, threads = number.to(types.uint32), threads.to(types.uint32)
+    valid = (number < BARRIERS) & (threads % WARP).eq(0) & (threads - 1 < 1024)
+    check(code, valid, "there is no named barrier {} for {} threads", number, threads)
+    emit(code, f"bar.{verb} %0, %1;", number, threads)
