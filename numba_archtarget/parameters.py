@@ -87,8 +87,8 @@ _KINDS = (
 
 def default_swizzle(element: elements.Element, box: Sequence[int]) -> int:
     """The swizzle that spans one row of the box exactly, or 0 where there is none."""
-    row_bytes = box[-1] * element.itemsize
-    return row_bytes if len(box) > 1 and row_bytes in SWIZZLES else 0
+    row_bytes = box[-1] * element.itemsize if len(box) > 1 else 0
+    return row_bytes if row_bytes in SWIZZLES else 0
 
 
 def constant_text(value: Any) -> str:

@@ -1,0 +1,76 @@
+"""What numba-cuda keeps for each context: its modules, NRT's memory system, and host arrays on their way."""
+
+import os
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from cuda.core import ObjectCode
+from cuda.core._utils.cuda_utils import CUDAError
+from numba import cuda
+from numba.cuda.core import config
+
+__all__ = ["CUDAError"]  # what stock's launches raise, and so what programs catch
+
+
+def cuda_disabled() -> bool:
+    return bool(config.DISABLE_CUDA or config.ENABLE_CUDASIM)
+
+
+def per_thread_default_stream() -> bool:
+    return os.environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0") not in ("", "0")
+
+
+def modules_of_context(handle: int, device: int) -> MutableMapping[Any, Any] | None:
+    """The table that `cuda.close()` and `Context.reset()` empty, or None for a context that Numba cannot use."""
+    context = cuda.gpus[device].get_primary_context()
+    return context.modules if int(context.handle) == handle else None
+
+
+def nrt_statistics_wanted() -> bool:
+    return bool(config.CUDA_NRT_STATS)
+
+
+def has_memory_system() -> bool:
+    from numba.cuda.memory_management.nrt import rtsys
+
+    return rtsys._memsys_module is not None
+
+
+def set_memory_system(cubin: bytes) -> None:
+    """Load the kernels that keep NRT's statistics, in place of those that stock would compile."""
+    from numba.cuda.memory_management.nrt import rtsys
+
+    rtsys._memsys_module = cuda.current_context().create_module_image(ObjectCode.from_cubin(cubin))
+
+
+def attach_memory_system(code: ObjectCode) -> None:
+    """Make a module that allocates count its allocations."""
+    from numba.cuda.cudadrv.driver import CudaPythonModule
+    from numba.cuda.memory_management.nrt import rtsys
+
+    rtsys.ensure_initialized()
+    rtsys.set_memsys_to_module(CudaPythonModule(cuda.current_context(), code))
+    cuda.synchronize()  # the kernel may go to any stream
+
+
+def stage(value: Any, stream: Any, afterwards: list[Callable[[], object]]) -> tuple[int, tuple[int, ...], Any, int]:
+    """Bring an array or record to the device as stock does: its address, shape, strides and item size there.
+
+    The strides are None for C order. The copy back is added to `afterwards`.
+    """
+    from numba.cuda.args import wrap_arg
+
+    staged = wrap_arg(value).to_device(afterwards, stream)
+    afterwards.append(lambda: staged)
+    return staged.ptr or 0, tuple(staged.shape), staged._layout.strides_in_bytes, staged.dtype.itemsize
+
+
+def is_device_memory(value: Any) -> bool:
+    return getattr(value, "__cuda_memory__", False)
+
+
+def hint_of(value: Any) -> tuple[type | None, Any]:
+    """`cuda.In`, `cuda.Out` or `cuda.InOut` if one wraps the value, and the bare value."""
+    from numba.cuda.args import ArgHint
+
+    return (type(value), value.value) if isinstance(value, ArgHint) else (None, value)

@@ -1,0 +1,61 @@
+"""The current GPU. Asking about it creates no context."""
+
+import functools
+from dataclasses import dataclass
+
+from cuda.bindings import driver as cu
+
+from . import driver
+
+__all__ = ["current_device"]
+
+
+@dataclass(frozen=True)
+class Device:
+    """The facts about a GPU that choose a target, a tile and a grid."""
+
+    index: int
+    name: str
+    capability: tuple[int, int]
+    sm_count: int
+    max_shared_bytes: int  # for one block
+    l2_bytes: int
+    memory_bytes: int
+
+
+def current_device() -> Device:
+    """The GPU of this thread's context, or the first GPU where the thread has none yet."""
+    driver.require_gpu()
+    has_context = int(driver.call(cu.cuCtxGetCurrent))
+    return _device(int(driver.call(cu.cuCtxGetDevice)) if has_context else 0)
+
+
+def current_capability() -> tuple[int, int] | None:
+    """The compute capability of the current GPU, or None with no driver or no GPU."""
+    return None if driver.unavailable() else current_device().capability
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA release that the driver supports, or None with no driver or no GPU."""
+    if driver.unavailable():
+        return None
+    version = driver.call(cu.cuDriverGetVersion)
+    return version // 1000, version % 1000 // 10
+
+
+@functools.cache
+def _device(index: int) -> Device:
+    def attribute(name: str) -> int:
+        return driver.call(
+            cu.cuDeviceGetAttribute, getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), index
+        )
+
+    return Device(
+        index=index,
+        name=driver.call(cu.cuDeviceGetName, 256, index).partition(b"\0")[0].decode(),
+        capability=(attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")),
+        sm_count=attribute("MULTIPROCESSOR_COUNT"),
+        max_shared_bytes=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        memory_bytes=driver.call(cu.cuDeviceTotalMem, index),
+    )

@@ -1,0 +1,204 @@
+"""`kernel[grid, block](...)`: the front that jitted kernels and loaded bundles share."""
+
+import ctypes
+import functools
+import operator
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cuda.core import Stream
+
+from .._upstream.launching import LaunchConfiguration, dimensions
+from ..errors import LaunchError
+from . import arguments, driver, routes, shapes, streams
+from .loading import Function
+from .packing import Frame
+from .program import Program, launch_failure
+
+_LAUNCHES_KEPT = 256
+_BOUND_STREAMS_KEPT = 64
+
+
+class Launcher:
+    """A mixin that makes its class launchable. The class only has to say which program takes which arguments."""
+
+    _constant_positions: frozenset[int] = frozenset()
+    _watched_variables: tuple[str, ...] = ()  # when one changes, `_program_for` is asked again
+    _warns_of_small_grids = False
+
+    def _program_for(self, args: Sequence[Any], launch: Any) -> Program:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def _routes(self) -> list[routes.Route]:
+        return []
+
+    @functools.cached_property
+    def _launches(self) -> dict[tuple[Any, ...], "Launch"]:
+        return {}
+
+    def __getitem__(self, configuration: tuple[Any, ...]) -> "Launch":
+        try:
+            return self._launches[configuration]
+        except (KeyError, TypeError):
+            pass
+        if not isinstance(configuration, tuple) or not 2 <= len(configuration) <= 4:
+            raise ValueError(
+                "must specify at least the griddim and blockdim, and at most also a stream and shared bytes"
+            )
+        return self._keep(configuration, self.configure(*configuration))
+
+    def configure(
+        self,
+        griddim: Any,
+        blockdim: Any,
+        stream: Any = 0,
+        sharedmem: int = 0,
+        *,
+        cluster: Any = None,
+        dependent: bool = False,
+        cooperative: bool = False,
+    ) -> "Launch":
+        """A launch in this shape. The grid counts blocks, also with `cluster`, which groups them.
+
+        `dependent` lets the kernel start before the one ahead of it in the stream has ended. `cooperative` runs all
+        blocks at once. `sharedmem` is dynamic shared memory in bytes, beyond what the kernel's tiles take.
+        """
+        key = griddim, blockdim, stream, sharedmem, cluster, dependent, cooperative
+        try:
+            return self._launches[key]
+        except (KeyError, TypeError):
+            pass
+        cluster = None if cluster is None else dimensions(cluster, 1)[0]
+        shape = shapes.Shape(*dimensions(griddim, blockdim), operator.index(sharedmem), cluster, dependent, cooperative)
+        launch = Launch(self, shape, stream)
+        if self._warns_of_small_grids:
+            launch._warn_of_small_grid()
+        return self._keep(key, launch)
+
+    def _keep(self, key: tuple[Any, ...], launch: "Launch") -> "Launch":
+        if len(self._launches) >= _LAUNCHES_KEPT:
+            self._launches.clear()
+        if not any(isinstance(part, list) for part in key):
+            self._launches[key] = launch
+        return launch
+
+    def forall(self, ntasks: int, tpb: int = 0, stream: Any = 0, sharedmem: int = 0) -> Callable[..., None]:
+        """A launch of at least `ntasks` threads in one dimension, `tpb` to a block or as many as the kernel allows."""
+        if ntasks < 0:
+            raise ValueError(f"Can't create ForAll with negative task count: {ntasks}")
+
+        def launch(*args: Any) -> None:
+            if ntasks:
+                threads = tpb or Launch(self, shapes.Shape((1, 1, 1), (1, 1, 1)), stream)._most_threads(args)
+                self[-(-ntasks // threads), threads, stream, sharedmem](*args)
+
+        return launch
+
+    def call(self, args: tuple[Any, ...], launch: "Launch") -> None:
+        """The general path, which takes every argument and compiles where it must."""
+        with launch._launching(args):
+            program, resolved, stream = launch._resolve(args)
+            for callback in launch.pre_launch_callbacks:
+                callback(program, launch)
+            function = program.bind()
+            packed = program.run(function, launch._config_for(function), resolved, stream)
+        routes.learn(self._routes, program, function, args, packed, self._watched_variables)
+
+    def _typed(self, args: Sequence[Any]) -> tuple[Any, ...]:
+        """The arguments in a form that Numba can type."""
+        return arguments.resolve(args, streams.DEFAULT, self._constant_positions)[0]
+
+    def _forget_launches(self) -> None:
+        self._routes.clear()
+
+
+class Launch(LaunchConfiguration):
+    """A kernel with the shape of its launch. Call it with the arguments."""
+
+    def __init__(self, launcher: Launcher, shape: shapes.Shape, stream: Any) -> None:
+        super().__init__(launcher, shape.grid, shape.block, shape.shared_bytes)
+        self._shape, self._stream, self._stream_object = shape, streams.handle_of(stream), stream
+        self._routes = launcher._routes
+        self._configs: dict[Function, tuple[bytes, bytes]] = {}
+
+    def __call__(self, *args: Any) -> None:
+        if not self.pre_launch_callbacks:
+            for route in self._routes:
+                if route(self, args):
+                    return
+        self.dispatcher.call(args, self)
+
+    def bind(self, *args: Any) -> Callable[[], None]:
+        """Pack these arguments once, and return a function that launches with them. It keeps them alive."""
+        program, resolved, stream = self._resolve(args)
+        function = program.bind()
+        config, packed = self._config_for(function), program.pack(resolved, stream, function.device.index)
+        if any(map(arguments.is_on_host, resolved)):
+            raise LaunchError(
+                f"A host array is copied at every launch of {program.compiled.name}, so it cannot be bound. "
+                "Move it to the GPU first."
+            )
+        general = functools.partial(self, *args)
+        sources = set(arguments.stream_sources(resolved)) if self._stream is None else set()
+        if program.compiled.needs.debug or program.compiled.needs.checks or packed.afterwards or len(sources) > 1:
+            return general
+
+        @functools.lru_cache(maxsize=_BOUND_STREAMS_KEPT)
+        def arguments_for(stream: int, keep: object = resolved) -> tuple[Any, ...]:
+            return Frame(function.pointer, shapes.CONFIG.pack(config[0], stream, config[1]), packed).arguments
+
+        return _bound(function, arguments_for, sources.pop() if sources else stream.__index__, general)
+
+    def occupancy(self, *args: Any) -> shapes.Occupancy:
+        """How many blocks, and clusters, of this launch the GPU holds at once. The grid's size does not matter."""
+        return shapes.occupancy(self._shape, self._resolve(args)[0].bind())
+
+    @property
+    def stream(self) -> Stream:
+        """The stream that was named, or else the default one, as stock's configurations show it."""
+        if isinstance(self._stream_object, Stream):
+            return self._stream_object
+        return Stream.from_handle(self._stream or 0)
+
+    def _resolve(self, args: tuple[Any, ...]) -> tuple[Program, tuple[Any, ...], int]:
+        resolved, stream = arguments.resolve(args, self._stream, self.dispatcher._constant_positions)
+        with self._launching(args):
+            return self.dispatcher._program_for(resolved, self), resolved, stream
+
+    def _most_threads(self, args: tuple[Any, ...]) -> int:
+        program = self._resolve(args)[0]
+        return program.compiled.needs.threads or program.max_threads_per_block
+
+    def _config_for(self, function: Function) -> tuple[bytes, bytes]:
+        if function not in self._configs:
+            live = {other: config for other, config in list(self._configs.items()) if other.context is not None}
+            self._configs = {**live, function: shapes.config_for(self._shape, function)}
+        return self._configs[function]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.pre_launch_callbacks:
+            raise pickle.PicklingError("Cannot pickle configured launches with pre-launch callbacks")
+        return Launch, (self.dispatcher, self._shape, self._stream)
+
+
+def _bound(
+    function: Function,
+    arguments_for: Callable[[int], tuple[Any, ...]],
+    current_stream: streams.CurrentStream,
+    general: Callable[[], None],
+) -> Callable[[], None]:
+    launch_kernel, get_context = driver.entry_point("cuLaunchKernelEx"), driver.entry_point("cuCtxGetId")
+    slots: list[tuple[Any, Any]] = []
+
+    def launch() -> None:
+        slot = slots.pop() if slots else (context := ctypes.c_uint64(), ctypes.byref(context))
+        elsewhere = get_context(None, slot[1]) or slot[0].value != function.context
+        slots.append(slot)
+        if elsewhere:
+            general()
+        elif status := launch_kernel(*arguments_for(current_stream())):
+            raise launch_failure(function, status)
+
+    return launch

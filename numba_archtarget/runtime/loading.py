@@ -1,0 +1,91 @@
+"""A kernel in one context, from its load until the context is reset or nothing can launch it any more."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any
+
+from cuda.bindings import driver as cu
+from cuda.core import ObjectCode
+
+from .._upstream.driver import CUDAError, modules_of_context
+from ..compiled import CompiledKernel
+from ..errors import LaunchError
+from . import driver
+from .device import current_device, driver_version
+
+Callback = Callable[[ObjectCode], object]
+
+# Modules of contexts that Numba does not manage.
+_foreign_modules: dict[object, "_Module"] = {}
+# Unloading waits for the GPU, which the garbage collector must not do in passing, so it is left to the next load.
+_abandoned: list[tuple[MutableMapping[Any, Any], object]] = []
+
+
+class _Module:
+    """Owns the loaded code. Its only owner in turn is the context's table of modules."""
+
+    def __init__(self, code: ObjectCode) -> None:
+        self.code = code
+
+
+class Function:
+    """A kernel loaded into the current context. `context` is that context's ID, and None once it is unloaded."""
+
+    def __init__(self, compiled: CompiledKernel, cubin: bytes, teardown: Sequence[Callback] = ()) -> None:
+        while _abandoned:
+            table, key = _abandoned.pop()
+            table.pop(key, None)
+        self.compiled, self.device = compiled, current_device()
+        self.context: int | None = driver.current_context()
+        module = _Module(ObjectCode.from_cubin(cubin))
+        try:
+            kernel = module.code.get_kernel(compiled.entry)
+            self.handle = driver.call(cu.cuKernelGetFunction, int(kernel.handle))
+        except CUDAError as error:
+            raise LaunchError(
+                f"The driver, for CUDA {'.'.join(map(str, driver_version() or ()))}, cannot load {compiled.name} "
+                f"({compiled.target}) on the {self.device.name}: {error}"
+            ) from None
+        self.pointer = ctypes.c_void_p.from_param(int(self.handle))
+        self.max_threads = self.attribute("MAX_THREADS_PER_BLOCK")
+        self.max_dynamic_bytes = self.device.max_shared_bytes - self.attribute("SHARED_SIZE_BYTES")
+        self.set_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES", self.max_dynamic_bytes)
+        if compiled.needs.carveout is not None:
+            self.set_attribute("PREFERRED_SHARED_MEMORY_CARVEOUT", compiled.needs.carveout)
+
+        managed = modules_of_context(int(driver.call(cu.cuCtxGetCurrent)), self.device.index)
+        table, key = _foreign_modules if managed is None else managed, object()
+        table[key] = module
+        self._module = weakref.proxy(module)
+        weakref.finalize(module, _unload, weakref.ref(self), module.code, teardown)
+        weakref.finalize(self, _abandoned.append, (table, key))
+
+    @property
+    def code(self) -> ObjectCode:
+        return self._module.code
+
+    def attribute(self, name: str) -> int:
+        return driver.call(cu.cuFuncGetAttribute, _attribute(name), self.handle)
+
+    def set_attribute(self, name: str, value: int) -> None:
+        driver.call(cu.cuFuncSetAttribute, self.handle, _attribute(name), value)
+
+    def global_address(self, name: str) -> int | None:
+        """The address of a global variable of the kernel's module, if it has one of that name."""
+        status, address, _ = cu.cuLibraryGetGlobal(int(self.code.handle), name.encode())
+        return None if status else int(address)
+
+    def blocks_per_sm(self, threads: int, dynamic_bytes: int) -> int:
+        return driver.call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, self.handle, threads, dynamic_bytes)
+
+
+def _attribute(name: str) -> Any:
+    return getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+
+
+def _unload(reference: "weakref.ref[Function]", code: ObjectCode, teardown: Sequence[Callback]) -> None:
+    if function := reference():
+        function.context = None
+    for callback in teardown:
+        callback(code)

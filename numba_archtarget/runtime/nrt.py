@@ -1,0 +1,21 @@
+"""The statistics of Numba's runtime, NRT, which one memory system keeps for all modules."""
+
+from collections.abc import Callable
+
+from cuda.core import ObjectCode
+
+from .._upstream import driver as stock
+from .images import Image, cubin_of
+
+
+def load_memory_system(image: Image) -> None:
+    stock.set_memory_system(cubin_of(image))
+
+
+def attach(code: ObjectCode, memory_system: Callable[[], Image] | None) -> None:
+    """Count a module's allocations, if statistics are on."""
+    if not stock.nrt_statistics_wanted():
+        return
+    if memory_system is not None and not stock.has_memory_system():
+        load_memory_system(memory_system())
+    stock.attach_memory_system(code)

@@ -1,0 +1,155 @@
+"""Any argument as the bytes that a kernel reads. Each of the kernel's parameters takes a whole number of words."""
+
+import ctypes
+import math
+import operator
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from cuda.core import Stream
+from numba import cuda
+
+from .. import argtypes, elements
+from .._upstream import driver as stock
+from ..errors import LaunchError
+from ..parameters import Parameter
+from .arguments import Typed, parameter_of
+from .arrays import ArrayView, c_strides, library_of
+from .shapes import CONFIG
+
+WORD = 8
+_WORD_MASK = 2**64 - 1
+
+
+class Frame:
+    """A CUlaunchConfig and the parameters in one buffer. `arguments` are those of cuLaunchKernelEx."""
+
+    def __init__(self, function: Any, config: bytes, packed: "Packing") -> None:
+        self.buffer = ctypes.create_string_buffer(config + packed.data)
+        start = ctypes.addressof(self.buffer) + CONFIG.size
+        pointers = (ctypes.c_void_p * len(packed.offsets))(*[start + offset for offset in packed.offsets])
+        self.arguments = ctypes.byref(self.buffer), function, ctypes.byref(pointers) if pointers else None, None
+
+
+class Packing:
+    """The parameters of one launch so far. `afterwards` copies host arrays back, and keeps their copies alive."""
+
+    def __init__(self, stream: int, device: int, extensions: Sequence[Any] = ()) -> None:
+        self.data = bytearray()
+        self.offsets: list[int] = []
+        self.afterwards: list[Callable[[], object]] = []
+        self._stream, self._device, self._extensions = stream, device, extensions
+
+    def add_extended(self, argtype: Any, value: Any) -> None:
+        """Add an argument after the kernel's extensions have had their say on it and on each of its members."""
+        for extension in reversed(self._extensions):
+            stream = Stream.from_handle(self._stream)
+            argtype, value = extension.prepare_args(argtype, value, stream=stream, retr=self.afterwards)
+        parameter = argtypes.describe(argtype)
+        if parameter.kind == "tuple":
+            for member_type, member in zip(argtype, value, strict=True):
+                self.add_extended(member_type, member)
+        else:
+            self.add(parameter, value)
+
+    def add(self, parameter: Parameter, value: Any) -> None:
+        kind = parameter.kind
+        if kind in ("constant", "tensor_map", "tensor_map_array") and parameter_of(value) != parameter:
+            raise TypeError(f"the kernel takes a {parameter}, not a {parameter_of(value)}")
+        if isinstance(value, Typed):
+            value = value.value
+        if kind == "array":
+            address, shape, strides, itemsize = self._locate(value)
+            if len(shape) != parameter.ndim:
+                raise TypeError(f"the kernel takes an {parameter}, not one with {len(shape)} dimensions")
+            self._words(0, 0, math.prod(shape), itemsize, address, *shape, *strides)
+        elif kind == "scalar":
+            for part in _scalar_parts(parameter.element, value):
+                self._bytes(part)
+        elif kind == "tuple":
+            for member_parameter, member in zip(parameter.members, value, strict=True):
+                self.add(member_parameter, member)
+        elif kind == "enum":
+            self.add(parameter.members[0], value.value)
+        elif kind == "record":
+            self._words(self._locate(value)[0])
+        elif kind == "pointer":
+            self._words(int(getattr(value, "handle", getattr(value, "value", value)) or 0))
+        elif kind == "tensor_map":
+            self._bytes(bytes(value))
+        elif kind == "tensor_map_array":
+            self._words(value.address)
+        elif kind != "constant":
+            raise NotImplementedError(
+                f"{value!r}, of type {parameter}, cannot be passed to a kernel. If the kernel is to be compiled for "
+                "this value, annotate its parameter with `Constant`."
+            )
+
+    def _words(self, *values: int) -> None:
+        self.offsets += range(len(self.data), len(self.data) + WORD * len(values), WORD)
+        self.data += struct.pack(f"<{len(values)}Q", *[int(value) & _WORD_MASK for value in values])
+
+    def _bytes(self, value: bytes) -> None:
+        self.offsets.append(len(self.data))
+        self.data += value + bytes(-len(value) % WORD)
+
+    def _locate(self, value: Any) -> tuple[int, Sequence[int], Sequence[int], int]:
+        """The address, shape, strides and item size of an array or record, once it is on the device."""
+        hint, bare = stock.hint_of(value)
+        library = library_of(type(bare))
+        if library in ("view", "numba", "torch", "cupy"):
+            view = ArrayView.of(bare)
+            self._check_reachable(view)
+            return view.address, view.shape, view.strides, view.itemsize
+        if library == "numpy" and not stock.is_device_memory(bare):
+            return self._stage_host_array(bare, hint or cuda.InOut)
+        address, shape, strides, itemsize = stock.stage(value, Stream.from_handle(self._stream), self.afterwards)
+        return address, shape, strides or c_strides(shape, itemsize), itemsize
+
+    def _stage_host_array(self, array: np.ndarray, hint: type) -> tuple[int, Sequence[int], Sequence[int], int]:
+        """Stock copies a host array as one run of bytes, which is right for any type once the array is one."""
+        dense = array if array.flags.forc else np.ascontiguousarray(array)
+        hint = hint if array.flags.writeable else cuda.In
+        run = np.asarray(dense).reshape(-1, order="A").view(np.uint8)
+        address = stock.stage(hint(run), Stream.from_handle(self._stream), self.afterwards)[0] if run.size else 0
+        if dense is not array and hint is not cuda.In:
+            self.afterwards.append(lambda: np.copyto(array, dense))
+        return address, dense.shape, dense.strides, dense.itemsize
+
+    def _check_reachable(self, view: ArrayView) -> None:
+        if view.on_host:
+            raise TypeError("this array is in host memory, and only NumPy's are copied for you: move it to the GPU")
+        if view.device not in (None, self._device) and view.address:
+            peer_pointer = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_POINTER
+            if cu.cuPointerGetAttribute(peer_pointer, view.address)[0]:
+                raise TypeError(
+                    f"this array is on GPU {view.device}, but the current one is GPU {self._device}: "
+                    f"select GPU {view.device} first"
+                )
+
+
+def _scalar_parts(name: str, value: Any) -> list[bytes]:
+    if name not in elements.ELEMENTS:  # a date or a duration
+        return [value.tobytes()]
+    element = elements.ELEMENTS[name]
+    if "int" in name:  # it wraps around, as in stock
+        number = int(value) if isinstance(value, np.bool_) else operator.index(value)
+        return [struct.pack("<Q", number & _WORD_MASK)]
+    if "complex" in name:
+        both = np.dtype(name).type(value)
+        return [both.real.tobytes(), both.imag.tobytes()]
+    if element.struct_format:
+        return [np.dtype(name).type(float(value) if element.is_float else value).tobytes()]
+    if isinstance(value, np.generic) and elements.of(value.dtype) == element:
+        return [value.tobytes()]
+    if name != "bfloat16":
+        raise TypeError(f"the kernel takes a {name}, which a {type(value).__name__} is not: use ml_dtypes' type")
+    bits = int(np.float32(value).view(np.uint32))
+    return [struct.pack("<H", 0x7FC0 if math.isnan(value) else (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)]
+
+
+class ArgumentError(LaunchError, TypeError):
+    """An argument does not fit its parameter."""

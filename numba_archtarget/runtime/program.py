@@ -1,0 +1,149 @@
+"""A compiled kernel that can run: it loads itself into each context, and launches with any arguments."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._upstream.launching import dimensions
+from ..compiled import CompiledKernel
+from ..errors import LaunchError
+from . import arguments, driver, images, nrt, reports, shapes, streams
+from .device import current_device
+from .images import Image
+from .loading import Callback, Function
+from .packing import ArgumentError, Frame, Packing
+
+_loading = threading.RLock()  # a setup callback may launch a kernel of its own
+
+
+class Program:
+    """A `CompiledKernel`, and what loading it takes. The methods that stock's kernels also have keep their names.
+
+    `finish` makes code for a device on which the kernel's cubin does not run. `memsys` makes NRT's memory system.
+    `setup` and `teardown` are the callbacks of linked code. `argtypes` is needed only with `extensions`.
+    """
+
+    def __init__(
+        self,
+        compiled: CompiledKernel,
+        *,
+        finish: Callable[[tuple[int, int]], Image] | None = None,
+        setup: Sequence[Callback] = (),
+        teardown: Sequence[Callback] = (),
+        memsys: Callable[[], Image] | None = None,
+        argtypes: Sequence[Any] = (),
+        extensions: Sequence[Any] = (),
+        launch_config_sensitive: bool = False,
+    ) -> None:
+        self.compiled, self.extensions, self.launch_config_sensitive = compiled, extensions, launch_config_sensitive
+        self._finish, self._memsys, self._argtypes = finish, memsys, argtypes
+        self._setup, self._teardown = setup, teardown
+        self._functions: dict[int, Function] = {}
+        self._cubins: dict[tuple[int, int], bytes] = {}
+
+    def bind(self) -> Function:
+        """The kernel in the current context, loaded if need be."""
+        context = driver.current_context()
+        function = self._functions.get(context)
+        if function is None or function.context is None:
+            with _loading:
+                self._functions = {key: each for key, each in self._functions.items() if each.context is not None}
+                function = self._functions[context] = self._functions.get(context) or self._load()
+        return function
+
+    def _load(self) -> Function:
+        needs = self.compiled.needs
+        function = Function(self.compiled, self._cubin(), self._teardown)
+        for callback in self._setup:
+            callback(function.code)
+        if needs.nrt:
+            nrt.attach(function.code, self._memsys)
+        if needs.checks:
+            reports.connect(function)
+        return function
+
+    def _cubin(self) -> bytes:
+        compiled, device = self.compiled, current_device()
+        if compiled.target.runs_on(device.capability):
+            return compiled.cubin
+        if not compiled.target.reaches(device.capability):
+            major, minor = device.capability
+            raise LaunchError(
+                f"{compiled.name} is compiled for {compiled.target}, which does not run on this device "
+                f"({device.name}, sm_{major}{minor}, compute capability {major}.{minor}). "
+                "Name a target that does, or name none."
+            )
+        if device.capability not in self._cubins:
+            image = self._finish(device.capability) if self._finish else compiled.modules
+            self._cubins[device.capability] = images.cubin_of(image, compiled.needs.max_registers)
+        return self._cubins[device.capability]
+
+    def pack(self, args: Sequence[Any], stream: int, device: int) -> Packing:
+        name, parameters = self.compiled.name, self.compiled.parameters
+        if len(args) != len(parameters):
+            raise ArgumentError(f"{name} takes {len(parameters)} arguments, but {len(args)} were given.")
+        packing = Packing(stream, device, self.extensions)
+        for position, value in enumerate(args):
+            try:
+                if self.extensions:
+                    packing.add_extended(self._argtypes[position], value)
+                else:
+                    packing.add(parameters[position], value)
+            except TypeError as error:
+                raise ArgumentError(f"Argument {position + 1} of {name}: {error}.") from error
+        return packing
+
+    def run(self, function: Function, config: tuple[bytes, bytes], args: Sequence[Any], stream: int) -> Packing:
+        """Launch with arguments that `arguments.resolve` has prepared."""
+        packing = self.pack(args, stream, function.device.index)
+        frame = Frame(function.pointer, shapes.CONFIG.pack(config[0], stream, config[1]), packing)
+        reports.before_launch(function, stream)
+        if status := driver.entry_point("cuLaunchKernelEx")(*frame.arguments):
+            raise launch_failure(function, status)
+        reports.after_launch(function, stream)
+        for finish in packing.afterwards:
+            finish()
+        return packing
+
+    def launch(self, args: Sequence[Any], griddim: Any, blockdim: Any, stream: Any = 0, sharedmem: int = 0) -> None:
+        function = self.bind()
+        config = shapes.config_for(shapes.Shape(*dimensions(griddim, blockdim), sharedmem), function)
+        parameters = self.compiled.parameters
+        constants = frozenset(position for position, each in enumerate(parameters) if each.kind == "constant")
+        self.run(function, config, *arguments.resolve(args, streams.handle_of(stream), constants))
+
+    @property
+    def cooperative(self) -> bool:
+        return self.compiled.needs.cooperative
+
+    @property
+    def regs_per_thread(self) -> int:
+        return self.bind().attribute("NUM_REGS")
+
+    @property
+    def const_mem_size(self) -> int:
+        return self.bind().attribute("CONST_SIZE_BYTES")
+
+    @property
+    def shared_mem_per_block(self) -> int:
+        return self.bind().attribute("SHARED_SIZE_BYTES") + self.compiled.needs.tile_bytes
+
+    @property
+    def local_mem_per_thread(self) -> int:
+        return self.bind().attribute("LOCAL_SIZE_BYTES")
+
+    @property
+    def max_threads_per_block(self) -> int:
+        return self.bind().max_threads
+
+    def max_cooperative_grid_blocks(self, blockdim: Any, dynsmemsize: int = 0) -> int:
+        """The most blocks of this size that the GPU holds at once."""
+        function, threads = self.bind(), math.prod(dimensions(1, blockdim)[1])
+        return function.blocks_per_sm(threads, dynsmemsize + self.compiled.needs.tile_bytes) * function.device.sm_count
+
+
+def launch_failure(function: Function, status: int) -> LaunchError:
+    if report := reports.failed_check(function):
+        return LaunchError(f"Cannot launch {function.compiled.name}, since a check failed earlier: {report}")
+    return driver.DriverError(f"The launch of {function.compiled.name} failed with {driver.explain(status)}.")

@@ -1,0 +1,235 @@
+"""The fast path: for each kind of arguments that has been launched, a function written to launch just that kind.
+
+A route tests that its arguments are of the kinds that it was made for, packs them with one call, and launches. When
+any test fails it returns nothing, having done nothing. So it decides nothing itself: it repeats a choice that the
+general path made, for arguments that Numba would type in the same way.
+"""
+
+import ctypes
+import functools
+import os
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import elements
+from ..parameters import TENSOR_MAP_BYTES, Parameter
+from . import driver, shapes, streams
+from .arrays import ArrayView, layout_of, library_of
+from .loading import Function
+from .packing import WORD, Frame, Packing
+from .program import Program, launch_failure
+
+Route = Callable[[Any, tuple[Any, ...]], bool | None]
+
+_TEMPLATE = """\
+def route(launch, args):
+    if len(args) != {count}: return
+    [{names}] = args
+{tests}
+    config = launch._configs.get(function)
+    if config is None:
+        {configure}
+    stream = launch._stream
+    if stream is None:
+        stream = {stream}
+    slot = slots.pop() if slots else new_slot()  # threads share the route, so each takes a buffer of its own
+    buffer, arguments, context, context_pointer = slot
+    try:
+        if get_context(None, context_pointer) or context.value != function.context: return
+        pack(buffer, 0, config[0], stream, config[1], {values})
+        status = launch_kernel(*arguments)
+    except (PackError, OverflowError):
+        return
+    finally:
+        slots.append(slot)
+    if status:
+        raise launch_failure(function, status)
+    return True
+"""
+
+# For each library: the tests of an array `{a}` beside that of its class, and its address and strides in bytes.
+_ARRAYS = {
+    "torch": ("{a}.dtype is not {dtype} or {a}.get_device() != {device}", "{a}.data_ptr()", None),
+    "cupy": ("{a}.dtype != {dtype} or {a}.data.device_id != {device}", "{a}.data.ptr", "{a}.strides"),
+    "numba": ("{a}.dtype != {dtype}", "{a}.device_ctypes_pointer.value or 0", "{a}.strides"),
+    "view": (
+        "{a}.element.name != {dtype} or {a}.readonly or {a}.on_host or {a}.device != {device} "
+        "or {a}.current_stream is not {source}",
+        "{a}.address",
+        "{a}.strides",
+    ),
+}
+
+
+class _NoRoute(Exception):
+    """Such an argument always takes the general path."""
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.tests: list[str] = []
+        self.format = shapes.CONFIG.format
+        self.values: list[str] = []
+        self.objects: dict[str, Any] = {}
+        self.sources: set[streams.CurrentStream] = set()
+
+    def name(self, value: Any) -> str:
+        self.objects[name := f"known{len(self.objects)}"] = value
+        return name
+
+    def miss_if(self, condition: str) -> None:
+        self.tests.append(f"if {condition}: return")
+
+    def put(self, code: str, *values: str) -> None:
+        self.format += f"{code}{-struct.calcsize('<' + code) % WORD}x" * len(values)
+        self.values += values
+
+    def watch(self, variable: str) -> None:
+        # `os.environ.get` takes a microsecond to miss, so this reads the dictionary behind it.
+        environment, key = os.environ._data, os.environ.encodekey(variable)  # type: ignore[attr-defined]
+        self.miss_if(f"{self.name(environment.get)}({key!r}) != {self.name(environment.get(key))}")
+
+    def argument(self, a: str, parameter: Parameter, value: Any) -> None:
+        self.miss_if(f"type({a}) is not {self.name(type(value))}")
+        if isinstance(value, tuple) and parameter.kind in ("tuple", "constant"):
+            names = [f"{a}_{position}" for position in range(len(value))]
+            self.miss_if(f"len({a}) != {len(value)}")
+            self.tests.append(f"[{', '.join(names)}] = {a}")
+            for name, member, each in zip(names, parameter.members or [parameter] * len(value), value, strict=True):
+                self.argument(name, member, each)
+        elif parameter.kind == "constant":
+            by_text = isinstance(value, float | np.floating)  # -0.0 equals 0.0, and NaN nothing
+            self.miss_if(f"repr({a}) != {repr(value)!r}" if by_text else f"{a} != {self.name(value)}")
+        elif parameter.kind == "array":
+            self._array(a, parameter, value)
+        elif parameter.kind in ("scalar", "pointer"):
+            self._scalar(a, parameter.element or "uint64", value)
+        elif parameter.kind in ("tensor_map", "tensor_map_array"):
+            self.miss_if(f"{a}.parameter is not {self.name(value.parameter)}")
+            self.miss_if(f"{a}.current_stream is not {self._source(value.current_stream)}")
+            by_value = parameter.kind == "tensor_map"
+            self.put(*((f"{TENSOR_MAP_BYTES}s", f"{a}.__bytes__()") if by_value else ("Q", f"{a}.address")))
+        else:
+            raise _NoRoute
+
+    def _source(self, source: streams.CurrentStream | None) -> str:
+        self.sources.update([source] if source else [])
+        return self.name(source)
+
+    def _scalar(self, a: str, name: str, value: Any) -> None:
+        code = elements.ELEMENTS[name].struct_format if name in elements.ELEMENTS else None
+        if code is None or not (type(value) in (bool, int, float) or isinstance(value, np.number | np.bool_)):
+            raise _NoRoute
+        if type(value) is int:
+            if value >= 2**63:  # Numba types these differently
+                raise _NoRoute
+            if "int" not in name:
+                self.miss_if(f"{a} >= {2**63}")
+        # The kernel reads the low bytes of the word, so a narrower integer wraps around as it does in stock.
+        self.put(("Q" if isinstance(value, np.uint64) else "q") if "int" in name else code, a)
+
+    def _array(self, a: str, parameter: Parameter, value: Any) -> None:
+        library = library_of(type(value))
+        if library not in _ARRAYS:
+            raise _NoRoute
+        view = ArrayView.of(value)
+        layout, itemsize = view.parameter.layout, view.itemsize
+        lazy_or_pinned = library == "torch" and (value.is_complex() or view.device is None)
+        if (
+            lazy_or_pinned
+            or view.readonly
+            or view.dtype not in elements.ELEMENTS
+            or parameter.layout not in ("A", layout)
+        ):
+            raise _NoRoute
+        tests, address, strides = _ARRAYS[library]
+        source = self._source(view.current_stream)
+        self.miss_if(tests.format(a=a, dtype=self.name(value.dtype), device=view.device, source=source))
+        self.miss_if(f"{a}.ndim != {view.ndim}")
+        shape, steps = ([f"{a}{letter}{axis}" for axis in range(view.ndim)] for letter in "ns")
+        one_length = library == "torch" and view.ndim == 1  # quicker than making a torch.Size
+        self.tests.append(f"{a}n0 = {a}.numel()" if one_length else f"[{', '.join(shape)}] = {a}.shape")
+        if library == "torch" and layout == "C":
+            self.miss_if(f"not {a}.is_contiguous() or {a}.is_neg()")
+            steps = [" * ".join([str(itemsize), *shape[axis + 1 :]]) for axis in range(view.ndim)]
+        else:
+            if strides is None:
+                self.miss_if(f"{a}.is_neg()")
+                self.tests.append(f"[{', '.join(steps)}] = {a}.stride()")
+                self.tests += [f"{step} *= {itemsize}" for step in steps]
+            else:
+                self.tests.append(f"[{', '.join(steps)}] = {strides.format(a=a)}")
+            self.miss_if(f"layout_of({_tuple(shape)}, {_tuple(steps)}, {itemsize}) != {layout!r}")
+        self.format += f"{2 * WORD}x"
+        self.put("q", " * ".join(shape) or "1", str(itemsize))
+        self.put("Q", address.format(a=a))
+        self.put("q", *shape, *steps)
+
+
+def _tuple(names: Sequence[str]) -> str:
+    return f"({''.join(f'{name}, ' for name in names)})"
+
+
+def learn(
+    routes: list[Route],
+    program: Program,
+    function: Function,
+    args: Sequence[Any],
+    packed: Packing,
+    variables: Sequence[str],
+) -> None:
+    """Add the route for arguments like these, which have just been launched, if there can be one."""
+    needs, parameters = program.compiled.needs, program.compiled.parameters
+    if needs.debug or needs.checks or program.extensions or packed.afterwards:
+        return
+    writer = _Writer()
+    names = [f"a{position}" for position in range(len(args))]
+    try:
+        for name, parameter, value in zip(names, parameters, args, strict=True):
+            writer.argument(name, parameter, value)
+    except _NoRoute:
+        return
+    if len(writer.sources) > 1:
+        return
+    for variable in variables:
+        writer.watch(variable)
+    source = _TEMPLATE.format(
+        count=len(names),
+        names=", ".join(names),
+        tests="".join(f"    {test}\n" for test in writer.tests),
+        configure="return" if program.launch_config_sensitive else "config = launch._config_for(function)",
+        stream=f"{writer.name(*writer.sources)}()" if writer.sources else streams.DEFAULT,
+        values=", ".join(writer.values),
+    )
+
+    def new_slot() -> tuple[Any, ...]:
+        frame, context = Frame(function.pointer, bytes(shapes.CONFIG.size), packed), ctypes.c_uint64()
+        return frame.buffer, frame.arguments, context, ctypes.byref(context)
+
+    scope = {
+        **writer.objects,
+        "identity": (function, source, [(type(each), each) for each in writer.objects.values()]),
+        "function": function,
+        "slots": [],
+        "new_slot": new_slot,
+        "pack": struct.Struct(writer.format).pack_into,
+        "PackError": struct.error,
+        "layout_of": layout_of,
+        "launch_failure": launch_failure,
+        "get_context": driver.entry_point("cuCtxGetId"),
+        "launch_kernel": driver.entry_point("cuLaunchKernelEx"),
+    }
+    exec(_compile(source), scope)
+    scopes = [(route, route.__globals__) for route in routes]
+    kept = [
+        route for route, its in scopes if its["function"].context is not None and its["identity"] != scope["identity"]
+    ]
+    routes[:] = [scope["route"], *kept]
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(source: str) -> Any:
+    return compile(source, "<launch route>", "exec")

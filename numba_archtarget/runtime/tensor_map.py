@@ -1,0 +1,217 @@
+"""Tensor maps: what TMA knows of an array, and of the box that it moves at a time."""
+
+import ctypes
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numba import cuda
+
+from .. import argtypes
+from ..elements import Element
+from ..parameters import SWIZZLES, TENSOR_MAP_BYTES, Parameter, default_swizzle
+from . import driver, streams
+from .arrays import ArrayView
+from .tensor_map_rules import ALIGNMENT, L2_PROMOTIONS, Geometry, TensorMapError, check, check_address
+
+__all__ = ["TensorMap"]
+
+_ENCODER_ALIGNMENT = 64
+_ADDRESSES_KEPT = 32
+
+
+class _Encoder:
+    """A checked geometry, and its encodings for the last few addresses. Allocators hand the same ones out again."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        check(geometry)
+        self.geometry = geometry
+        self.parameter = _parameter("tensor_map", geometry.element.name, geometry.box, geometry.swizzle)
+        self.encoded: dict[int, bytes] = {}
+        self._outputs: list[tuple[Any, Any]] = []
+        element, shape, strides, box, steps, swizzle, l2_promotion, fill_nan = geometry
+        outer = [
+            ALIGNMENT if n == 1 and not _fits(stride) else stride for n, stride in zip(shape, strides, strict=True)
+        ]
+        # The driver counts from the innermost axis, and has no stride for that one.
+        wide, narrow = ctypes.c_uint64 * len(shape), ctypes.c_uint32 * len(shape)
+        self._before_address = element.tensor_map_code, len(shape)
+        self._after_address = (
+            *(wide(*shape[::-1]), wide(*outer[-2::-1])),
+            *(narrow(*map(operator.mul, box[::-1], steps[::-1])), narrow(*steps[::-1])),
+            *(0, SWIZZLES.index(swizzle), L2_PROMOTIONS.index(l2_promotion), int(fill_nan)),
+        )
+
+    def encode(self, address: int) -> bytes:
+        output, pointer = self._outputs.pop() if self._outputs else _aligned_output()
+        arguments = pointer, *self._before_address, ctypes.c_void_p(address), *self._after_address
+        encode = driver.entry_point("cuTensorMapEncodeTiled")
+        if status := encode(*arguments):
+            driver.current_context()  # a new thread has none yet
+            status = encode(*arguments)
+        if status:
+            raise TensorMapError(
+                f"cuTensorMapEncodeTiled failed with {driver.explain(status)} for {self.geometry}. "
+                "Tensor maps need a GPU of compute capability 9.0 or later."
+            )
+        encoded = output.raw
+        self._outputs.append((output, pointer))
+        if len(self.encoded) >= _ADDRESSES_KEPT:
+            self.encoded.clear()
+        self.encoded[address] = encoded
+        return encoded
+
+
+def _fits(stride: int) -> bool:
+    return 0 <= stride < 2**40 and stride % ALIGNMENT == 0
+
+
+def _aligned_output() -> tuple[Any, Any]:
+    room = ctypes.create_string_buffer(TENSOR_MAP_BYTES + _ENCODER_ALIGNMENT)
+    output = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(room, -ctypes.addressof(room) % _ENCODER_ALIGNMENT)
+    return output, ctypes.byref(output)
+
+
+@functools.cache  # one object for each type of map, so that a launch compares identities
+def _parameter(kind: str, element: str, box: tuple[int, ...], swizzle: int) -> Parameter:
+    return Parameter(kind, element, box=box, swizzle=swizzle)
+
+
+@functools.lru_cache(maxsize=1024)
+def _encoder(
+    element: Element,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    box: tuple[int, ...],
+    steps: tuple[int, ...] | None,
+    swizzle: int | None,
+    l2_promotion: int,
+    fill_nan: bool,
+) -> _Encoder:
+    box = tuple(map(operator.index, box))
+    steps = (1,) * len(box) if steps is None else tuple(map(operator.index, steps))
+    swizzle = default_swizzle(element, box) if swizzle is None else operator.index(swizzle)
+    return _Encoder(Geometry(element, shape, strides, box, steps, swizzle, l2_promotion, fill_nan))
+
+
+class TensorMap:
+    """An array on the GPU, described so that TMA can move it one box at a time. Pass it to a kernel as an argument.
+
+    `box` is the shape of the tile in shared memory, in the array's order. `swizzle` is 32, 64 or 128 bytes or 0 for
+    none; by default it spans one row of the box where it can. `steps` takes every n-th element along each outer axis.
+    Elements beyond the array's edges read as zero, or as NaN with `fill_nan`. `l2_promotion` is the size of the
+    requests that fill L2. Every rule is checked here; the driver is first needed at the launch.
+    """
+
+    __slots__ = ("_encoder", "_owner", "address", "current_stream")
+    follows_a_stream = True
+
+    def __init__(
+        self,
+        array: Any,
+        box: Sequence[int],
+        swizzle: int | None = None,
+        *,
+        steps: Sequence[int] | None = None,
+        l2_promotion: int = 128,
+        fill_nan: bool = False,
+    ) -> None:
+        view = ArrayView.of(array)
+        box = (box,) if isinstance(box, int) else tuple(box)
+        steps = None if steps is None else tuple(steps)
+        self._encoder = _encoder(view.element, view.shape, view.strides, box, steps, swizzle, l2_promotion, fill_nan)
+        check_address(view.address)
+        if view.on_host:
+            raise TensorMapError(
+                f"The {type(array).__name__} is in host memory, and a tensor map describes memory on the GPU. "
+                "Copy it there first."
+            )
+        self.address, self.current_stream, self._owner = view.address, view.current_stream, view.owner
+
+    def at(self, address: int) -> "TensorMap":
+        """The same map over an array of the same layout at another address. It keeps no array alive."""
+        check_address(address)
+        moved = TensorMap.__new__(TensorMap)
+        moved._encoder, moved.address = self._encoder, address
+        moved.current_stream, moved._owner = self.current_stream, None
+        return moved
+
+    def to_device(self, count: int = 1, stream: Any = None) -> "TensorMapArray":
+        """`count` copies in device memory, where a kernel can edit them."""
+        return TensorMap.stack([self] * count, stream)
+
+    @staticmethod
+    def stack(maps: Sequence["TensorMap"], stream: Any = None) -> "TensorMapArray":
+        """Maps of one element type, box and swizzle in device memory. In a kernel, `maps[i]` is one of them."""
+        kinds = {str(each.parameter) for each in maps}
+        if len(kinds) != 1:
+            raise TensorMapError(f"A stack holds one or more maps of one type, not {sorted(kinds)}.")
+        encoded = np.frombuffer(b"".join(map(bytes, maps)), np.uint8).reshape(len(maps), TENSOR_MAP_BYTES)
+        memory = cuda.device_array(encoded.shape, np.uint8)
+        handle = streams.handle_of(stream)
+        if handle is None:
+            handle = streams.choose(each.current_stream for each in maps if each.current_stream)
+        # From pageable memory, the driver takes its own copy before it returns.
+        driver.call(cu.cuMemcpyHtoDAsync, ArrayView.of(memory).address, encoded.ctypes.data, encoded.nbytes, handle)
+        return TensorMapArray(maps[0], memory, keep=tuple(maps))
+
+    def stored_in(self, memory: Any) -> "TensorMapArray":
+        """A device array of your own as room for maps of this type, 128 bytes each. Nothing is written to it."""
+        return TensorMapArray(self, memory)
+
+    def __bytes__(self) -> bytes:
+        """The 128 bytes of the CUtensorMap."""
+        return self._encoder.encoded.get(self.address) or self._encoder.encode(self.address)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._encoder.geometry.shape
+
+    @property
+    def box(self) -> tuple[int, ...]:
+        return self._encoder.geometry.box
+
+    @property
+    def swizzle(self) -> int:
+        return self._encoder.geometry.swizzle
+
+    @property
+    def dtype(self) -> str:
+        """The name of the element type."""
+        return self._encoder.geometry.element.name
+
+    @property
+    def parameter(self) -> Parameter:
+        return self._encoder.parameter
+
+    @property
+    def _numba_type_(self) -> argtypes.TensorMapType:
+        return argtypes.tensor_map_type(self.dtype, self.box, self.swizzle)
+
+    def __repr__(self) -> str:
+        return f"TensorMap({self.dtype}{list(self.shape)} at {self.address:#x}, box={self.box}, swizzle={self.swizzle})"
+
+
+class TensorMapArray:
+    """Tensor maps in device memory. `memory` is the array that holds their bytes."""
+
+    follows_a_stream = True
+
+    def __init__(self, like: TensorMap, memory: Any, keep: object = None) -> None:
+        view = ArrayView.of(memory)
+        if view.on_host or view.parameter.layout != "C" or view.address % TENSOR_MAP_BYTES:
+            raise TensorMapError("Tensor maps need contiguous device memory at a multiple of 128 B.")
+        self.memory, self.address, self._keep = memory, view.address, (view, keep)
+        self.current_stream = view.current_stream or like.current_stream
+        self.parameter = _parameter("tensor_map_array", like.dtype, like.box, like.swizzle)
+        self._count = int(np.prod(view.shape)) * view.itemsize // TENSOR_MAP_BYTES
+
+    def __len__(self) -> int:
+        return self._count
+
+    @property
+    def _numba_type_(self) -> argtypes.TensorMapArrayType:
+        return argtypes.tensor_map_type(self.parameter.element, self.parameter.box, self.parameter.swizzle)[:]
