@@ -29,6 +29,7 @@ from . import loop_hints
 from .constant_types import EXPOSED, UNKNOWN, Query, Unrolled, Word, constant_of
 from .early_typing import EarlyTypes
 from .evaluation import evaluate, is_literal
+from .replacing import replaced
 
 _NAMED = (*ir.const_types, *ir.global_types, *ir.freevar_types)
 _stock_pipeline = DefaultPassBuilder.define_untyped_pipeline
@@ -38,12 +39,11 @@ _stock_lower = CUDALower.lower_normal_function
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
     """Adds this pass, and the hints on loops, to what Numba compiles for us meanwhile."""
-    before = DefaultPassBuilder.define_untyped_pipeline, CUDALower.lower_normal_function
-    try:
-        DefaultPassBuilder.define_untyped_pipeline, CUDALower.lower_normal_function = staticmethod(_pipeline), _lower
+    with (
+        replaced(DefaultPassBuilder, "define_untyped_pipeline", staticmethod(_pipeline)),
+        replaced(CUDALower, "lower_normal_function", _lower),
+    ):
         yield
-    finally:
-        DefaultPassBuilder.define_untyped_pipeline, CUDALower.lower_normal_function = staticmethod(before[0]), before[1]
 
 
 def _pipeline(state: Any, name: str = "untyped") -> PassManager:

@@ -9,6 +9,7 @@ from numba.cuda import types
 from numba.cuda.typing.templates import Signature
 
 from .. import argtypes, features
+from ..casts import is_real
 from ..errors import CompileError
 from ._code import Code, Value
 from ._template import parse
@@ -124,7 +125,7 @@ def _signature(sig: Signature | str) -> Signature:
 def _scalars(kind: types.Type, is_input: bool = False) -> list[types.Type]:
     if isinstance(kind, types.BaseTuple):
         return [part for member in kind for part in _scalars(member, is_input)]
-    is_number = isinstance(kind, types.Number | types.Boolean) and not isinstance(kind, types.Complex)
+    is_number = is_real(kind) or isinstance(kind, types.Boolean)
     is_address = isinstance(kind, types.CPointer | types.RawPointer | argtypes.TensorMapType)
     if not (is_number or is_address or (is_input and kind == asm.immediate)):
         raise TypeError(
@@ -138,8 +139,8 @@ def _converts(given: types.Type, kind: types.Type) -> bool:
     """Numbers convert as in an assignment, but a float does not silently lose its fraction."""
     if isinstance(given, types.Integer | types.Boolean):
         return isinstance(kind, types.Number | types.Boolean)
-    if isinstance(given, types.Number) and not isinstance(given, types.Complex):
-        return isinstance(kind, types.Number) and not isinstance(kind, types.Integer)
+    if is_real(given):
+        return is_real(kind) and not isinstance(kind, types.Integer)
     return given == kind
 
 

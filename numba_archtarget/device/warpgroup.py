@@ -1,7 +1,10 @@
 """Warps and warpgroups (four consecutive warps): who a thread is, their registers, and barriers among them."""
 
+from typing import Any
+
 from numba.cuda import types
 
+from .. import lowering
 from ..errors import CompileError
 from ._checks import check
 from ._code import Code, Operand, Value
@@ -72,12 +75,22 @@ def elect_in_warp() -> Steps:
 
 
 @instruction()
-def set_registers(count: Constant[int]) -> Steps:
-    """Gives each thread of the warpgroup `count` registers, waiting until others have released enough."""
+def set_registers(count: Constant[int], increase: Constant[Any] = None) -> Steps:
+    """Gives each thread of the warpgroup `count` registers, waiting until others have released enough.
+
+    The hardware must be told whether that is an `increase`. By default it is compared with the kernel's start.
+    """
     if not 24 <= count <= 256 or count % 8:
         raise CompileError(f"warpgroup.set_registers takes a multiple of 8 from 24 to 256, not {count}.")
     code = yield None
-    emit(code, f"setmaxnreg.{'inc' if count > 128 else 'dec'}.sync.aligned.u32 %0;", count)
+    code.require("setmaxnreg")
+    if increase is None:
+        increasing = Value(code, types.uint32, lowering.entry_registers(code.builder)) < count
+    else:
+        increasing = code.constant(bool(increase), types.boolean)
+    for verb, condition in (("inc", increasing), ("dec", ~increasing)):
+        with code.when(condition):
+            emit(code, f"setmaxnreg.{verb}.sync.aligned.u32 %0;", count)
 
 
 @instruction()

@@ -1,0 +1,45 @@
+"""float32 functions that are one instruction each. Results are good to about 22 bits, tanh to 11."""
+
+from numba.cuda import types
+
+from ._code import Operand, Value
+from ._toolkit import Steps, instruction
+from .asm import emit
+
+__all__ = ["exp2", "log2", "reciprocal", "rsqrt", "tanh"]
+
+
+def _approximate(opcode: str, x: Value) -> Steps:
+    x.expect(types.Number, "its argument")
+    code = yield types.float32
+    return emit(code, f"{opcode}.f32 %0, %1;", x.to(types.float32), results=[types.float32], pure=True)[0]
+
+
+@instruction()
+def exp2(x: Operand) -> Steps:
+    """`2 ** x`. Results below the normal range become zero."""
+    return _approximate("ex2.approx.ftz", x)
+
+
+@instruction()
+def log2(x: Operand) -> Steps:
+    """The logarithm to base 2."""
+    return _approximate("lg2.approx.ftz", x)
+
+
+@instruction()
+def reciprocal(x: Operand) -> Steps:
+    """`1 / x`."""
+    return _approximate("rcp.approx.ftz", x)
+
+
+@instruction()
+def rsqrt(x: Operand) -> Steps:
+    """`1 / sqrt(x)`."""
+    return _approximate("rsqrt.approx.ftz", x)
+
+
+@instruction()
+def tanh(x: Operand) -> Steps:
+    """The hyperbolic tangent."""
+    return _approximate("tanh.approx", x)

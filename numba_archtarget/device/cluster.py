@@ -1,0 +1,140 @@
+"""Clusters: blocks that run together and can reach each other's shared memory."""
+
+from numba.cuda import types
+
+from ..errors import CompileError
+from ._checks import check
+from ._code import Code, Operand, Value
+from ._places import Place, check_space
+from ._toolkit import Constant, Steps, instruction
+from .asm import emit, vector
+
+__all__ = ["arrive", "block", "count", "index", "map", "rank", "shape", "size", "store_async", "sync", "wait"]
+
+_XYZ = types.UniTuple(types.int32, 3)
+
+
+def special(code: Code, register: str) -> Value:
+    code.require("barrier.cluster")
+    return emit(code, f"mov.u32 %0, %{register};", results=[types.int32], pure=True)[0]
+
+
+def _triple(register: str) -> Steps:
+    code = yield _XYZ
+    return code.pack([special(code, f"{register}.{axis}") for axis in "xyz"])
+
+
+@instruction()
+def rank() -> Steps:
+    """The block's position in its cluster, from 0."""
+    code = yield types.int32
+    return special(code, "cluster_ctarank")
+
+
+@instruction()
+def size() -> Steps:
+    """The number of blocks in a cluster."""
+    code = yield types.int32
+    return special(code, "cluster_nctarank")
+
+
+@instruction()
+def block() -> Steps:
+    """The block's position in its cluster, as (x, y, z)."""
+    return _triple("cluster_ctaid")
+
+
+@instruction()
+def shape() -> Steps:
+    """The blocks of a cluster along (x, y, z)."""
+    return _triple("cluster_nctaid")
+
+
+@instruction()
+def index() -> Steps:
+    """The cluster's position in the grid, as (x, y, z)."""
+    return _triple("clusterid")
+
+
+@instruction()
+def count() -> Steps:
+    """The clusters of the grid along (x, y, z)."""
+    return _triple("nclusterid")
+
+
+@instruction()
+def arrive(relaxed: Constant[bool] = False) -> Steps:
+    """The first half of `sync`. Unless `relaxed`, it publishes this thread's writes to those that then `wait`."""
+    code = yield None
+    emit(code, f"barrier.cluster.arrive.{'relaxed' if relaxed else 'release'};")
+
+
+@instruction()
+def wait() -> Steps:
+    """The second half of `sync`: waits until every thread of the cluster has arrived."""
+    code = yield None
+    emit(code, "barrier.cluster.wait.acquire;")
+
+
+@instruction()
+def sync() -> Steps:
+    """Waits for every thread of the cluster, and sees what they wrote."""
+    code = yield None
+    emit(code, "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;")
+
+
+@instruction()
+def map(array: Operand, rank: Operand) -> Steps:
+    """The same shared array, or uint32 shared address, in the block `rank` of the cluster.
+
+    That block must have started, and must not end while others use its memory: `sync` before and after.
+    """
+    if not (isinstance(array.type, types.Array) or array.type == types.uint32):
+        raise CompileError(f"cluster.map takes a shared array or a uint32 shared address, not {array.type}.")
+    rank.expect(types.Integer, "the rank")
+    code = yield array.type
+    if array.type == types.uint32:
+        return mapped(code, array, _checked(code, rank))
+    view = code.context.make_array(array.type)(code.context, code.builder, array.ir)
+    check_space(code, view.data, "shared")
+    pointer = Value(code, types.CPointer(array.type.dtype), view.data)
+    (remote,) = emit(code, "mapa.u64 %0, %1, %2;", pointer, _checked(code, rank), results=[pointer.type], pure=True)
+    view.data = remote.ir
+    return Value(code, array.type, view._getvalue())
+
+
+@instruction()
+def store_async(array: Operand, index: Operand, values: Operand, barrier: Operand, rank: Operand) -> Steps:
+    """Writes 4, 8 or 16 bytes to the shared memory of block `rank`, and counts them on its mbarrier.
+
+    The place and the barrier's uint32 address are given as they are in this block.
+    """
+    place, items = Place(array, index), [item.expect(types.Number, "a value") for item in values.items]
+    dtype = place.dtype or types.unliteral(items[0].type)
+    bits = getattr(dtype, "bitwidth", 0)
+    if bits not in (32, 64) or isinstance(dtype, types.Complex) or len(items) * bits not in (32, 64, 128):
+        raise CompileError(
+            f"cluster.store_async writes 4, 8 or 16 bytes of 32- or 64-bit numbers, not {len(items)} of {dtype}."
+        )
+    if barrier.type != types.uint32:
+        raise CompileError(f"cluster.store_async takes a barrier's uint32 address, not {barrier.type}.")
+    rank.expect(types.Integer, "the rank")
+    code = yield None
+    rank = _checked(code, rank)
+    addresses = (mapped(code, each, rank) for each in (place.shared(code, len(items) * bits // 8), barrier))
+    width, operands = (f".v{len(items)}", vector(2, len(items))) if len(items) > 1 else ("", "%2")
+    template = f"st.async.shared::cluster.mbarrier::complete_tx::bytes{width}.b{bits} [%0], {operands}, [%1];"
+    emit(code, template, *addresses, *(item.to(dtype) for item in items), convergent=False)
+
+
+def mapped(code: Code, address: Value, rank: Value) -> Value:
+    template = "mapa.shared::cluster.u32 %0, %1, %2;"
+    return emit(code, template, address, rank.to(types.uint32), results=[types.uint32], pure=True)[0]
+
+
+def _checked(code: Code, rank: Value) -> Value:
+    if rank.constant is not None and not 0 <= rank.constant < 16:
+        raise CompileError(f"A cluster has at most 16 blocks, so none has the rank {rank.constant}.")
+    unsigned = rank.to(types.uint32)
+    check(code, lambda: unsigned < special(code, "cluster_nctarank"), "the cluster has no block of rank {}", rank)
+    return unsigned

@@ -1,0 +1,34 @@
+"""Fences, which order a thread's accesses to memory."""
+
+from ..errors import CompileError
+from ._toolkit import Constant, Steps, instruction
+from .asm import emit
+
+__all__ = ["acq_rel", "proxy_async"]
+
+_SPACES = {"shared": ".shared::cta", "cluster": ".shared::cluster", "global": ".global", "all": ""}
+_SCOPES = {"block": "cta", "cluster": "cluster", "device": "gpu", "system": "sys"}
+
+
+@instruction()
+def proxy_async(space: Constant[str] = "shared") -> Steps:
+    """Lets TMA and wgmma see this thread's ordinary writes. Each writer calls it, before the barrier."""
+    suffix = _chosen("fence.proxy_async", _SPACES, space)
+    code = yield None
+    emit(code, f"fence.proxy.async{suffix};", convergent=False)
+
+
+@instruction()
+def acq_rel(scope: Constant[str] = "device") -> Steps:
+    """Orders this thread's earlier accesses before its later ones, as the threads of the scope see them."""
+    suffix = _chosen("fence.acq_rel", _SCOPES, scope)
+    code = yield None
+    if scope == "cluster":
+        code.require("barrier.cluster")
+    emit(code, f"fence.acq_rel.{suffix};", convergent=False)
+
+
+def _chosen(name: str, spellings: dict[str, str], choice: str) -> str:
+    if choice not in spellings:
+        raise CompileError(f"{name} takes one of {', '.join(map(repr, spellings))}, not {choice!r}.")
+    return spellings[choice]

@@ -1,0 +1,20 @@
+"""Programmatic dependent launch: a kernel launched with `dependent=True` may start before the one ahead has ended."""
+
+from ._toolkit import Steps, instruction
+from .asm import emit
+
+__all__ = ["launch_dependents", "wait"]
+
+
+@instruction()
+def launch_dependents() -> Steps:
+    """Lets the next kernel of the stream start, once every block has called this or ended."""
+    code = yield None
+    emit(code, "griddepcontrol.launch_dependents;", convergent=False)
+
+
+@instruction()
+def wait() -> Steps:
+    """Waits until the kernel ahead has ended and its writes are visible. In an ordinary launch it does nothing."""
+    code = yield None
+    emit(code, "griddepcontrol.wait;", convergent=False)
