@@ -147,8 +147,13 @@ def targets_with(name: str, among: Iterable[Spelling]) -> tuple[Target, ...]:
 
 def used_by(ptx: str) -> tuple[str, ...]:
     """The features whose instructions stand in a PTX module or fragment, in the table's order."""
-    opcodes = set(_OPCODE.findall(_COMMENT_OR_STRING.sub(" ", ptx)))
+    opcodes = set(_OPCODE.findall(strip_comments(ptx)))
     return tuple(feature.name for feature in _TABLE if any(map(feature._opcode.match, opcodes)))
+
+
+def strip_comments(ptx: str) -> str:
+    """PTX without its comments and strings."""
+    return _COMMENT_OR_STRING.sub(" ", ptx)
 
 
 def probe_module(name: str, target: Target, version: str) -> str:

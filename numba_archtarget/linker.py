@@ -1,37 +1,40 @@
 """Link device code of any kind into one cubin, with nvJitLink."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+import os
+import warnings
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 
-from . import _ptxas_log, nvrtc, nvvm
-from ._linking import nvjitlink
-from ._linking.inputs import Input, read
-from .binaries import Binary, Resources, cubin
-from .errors import LinkError
-from .target import Spelling, Target
+from . import _assembler, _nvjitlink, features, nvrtc, nvvm, toolkit
+from ._linking import diagnosis, fitting, resolving
+from ._linking import lto as _lto
+from ._linking.inputs import Input, read, read_all
+from ._linking.resolving import Declaration
+from .binaries import Binary, Entry, Resources, cubin
+from .binaries.elf import Elf
+from .errors import LinkError, PerformanceWarning
+from .target import Spelling, Target, listing
 
-
-class Declaration(NamedTuple):
-    symbol: str
-    result_bits: int
-    parameter_bits: tuple[int, ...]
-    origin: str
+__all__ = ["Declaration", "Linked", "assembles_for", "knows", "link", "read"]
 
 
 @dataclass(frozen=True)
 class Linked:
+    """The result of a link. `resources` are those of the entry kernel, or else of the first one."""
+
     target: Target
-    cubin: bytes
-    log: str
+    cubin: bytes = field(repr=False)
+    log: str = field(repr=False)
     resources: Resources
     advisories: tuple[str, ...]
-    modules: Callable[[], tuple[Binary, ...]]
+    # Gives the PTX after LTO, and the inputs that did not merge into it. Under LTO it costs another link.
+    modules: Callable[[], tuple[Binary, ...]] = field(repr=False, compare=False)
 
 
 def link(
-    inputs: Iterable[Input],
+    inputs: Iterable[Input] | Input,
     target: Spelling,
     *,
     lto: bool | None = None,
@@ -39,39 +42,153 @@ def link(
     max_registers: int | None = None,
     debug: bool = False,
     lineinfo: bool = False,
-    include_paths: Any = (),
+    relocatable: bool = False,
+    include_paths: Iterable[str | os.PathLike[str]] = (),
     declarations: Iterable[Declaration] = (),
     warn: bool = True,
 ) -> Linked:
-    target = nvrtc.validate(target)
-    items = [read(item) for item in inputs]
+    """Link CUDA C, PTX, LTO-IR, cubins, fatbins, objects, archives and NVVM IR for one target.
+
+    `lto` says whether sources become LTO-IR; by default they do if another input is LTO-IR. `entry` names a kernel that
+    the result must hold. `relocatable` gives a cubin that can be linked again. Each call in `declarations` is checked
+    against its definition. With `warn`, each of the result's advisories is also a `PerformanceWarning`.
+    """
+    target = Target.parse(target)
+    if not knows(target):
+        target = nvrtc.validate(target)
+    items, declarations = read_all(inputs), tuple(declarations)
     if lto is None:
         lto = any(isinstance(item, Binary) and item.kind == "ltoir" for item in items)
-    output = "ltoir" if lto else "ptx"
-    units = []
-    for item in items:
-        if not isinstance(item, Binary):
-            item = nvrtc.compile(
-                item, target, output=output, include_paths=include_paths, debug=debug, lineinfo=lineinfo
-            )
-        elif item.kind == "nvvm":
-            item = nvvm.compile(item, target, output=output, libdevice=True)
-        units.append(item)
-    merged = any(unit.kind == "ltoir" for unit in units)
-    options = ["-Xptxas=-v"] + ["-lto"] * merged + ["-g"] * debug + ["-lineinfo"] * lineinfo
-    options += [f"-maxrregcount={max_registers}"] * bool(max_registers)
+    build = functools.partial(
+        _build, target=target, lto=lto, debug=debug, lineinfo=lineinfo, include_paths=tuple(include_paths)
+    )
+    options = _options(max_registers, debug, lineinfo, relocatable)
+
+    passed_over: list[str] = []
+    chosen = {binary: list(fitting.choose(binary, target, lto, passed_over)) for binary in map(build, items)}
+    entries = [each for binary in chosen if binary.kind != "archive" for each in chosen[binary]]
+    archived = [each for binary in chosen if binary.kind == "archive" for each in chosen[binary]]
     try:
-        data, log = nvjitlink.run(units, target, options)
-    except nvjitlink.Failure as failure:
-        raise LinkError(failure.log) from None
+        entries += resolving.from_archives(entries, archived, target, [entry] if entry else [])
+        keep = resolving.check(entries, target, declarations)
+        data, log = _run(entries, target, keep, options)
+        if entry and entry not in cubin.kernels(Binary("cubin", data)) and _merged(entries):
+            keep.add(entry)  # LTO drops a kernel that its module does not mark as used
+            data, log = _run(entries, target, keep, options)
+    except _nvjitlink.Failure as failure:
+        raise diagnosis.explain(failure, entries or archived, target, declarations, passed_over) from None
 
-    def modules() -> tuple[Binary, ...]:
-        if not merged:
-            return tuple(units)
-        ptx = nvjitlink.run([unit for unit in units if unit.kind == "ltoir"], target, [*options, "-ptx"]).data
-        return (Binary("ptx", ptx, units[0].name), *(unit for unit in units if unit.kind != "ltoir"))
+    result = Binary("cubin", data, entries[0].name)
+    if message := _assembler.variable_immediate(log, listing(each.name for each in _merged(entries) or entries)):
+        raise _assembler.AssemblyError(message)
+    _check_result(result, entries, entry, relocatable)
+    advisories = _assembler.advisories(log)
+    for advisory in advisories if warn else ():
+        warnings.warn(f"{result.name}: {advisory}", PerformanceWarning, stacklevel=2)
+    modules = functools.partial(_modules, _merged(entries), _unmerged(chosen, entries), target, keep, options)
+    return Linked(target, data, log, _resources(result, entry, log), advisories, modules)
 
-    kernels = cubin.kernels(Binary("cubin", data))
-    entry = entry or next(iter(kernels), "")
-    resources = dataclasses.replace(kernels.get(entry, Resources()), spill_bytes=_ptxas_log.spills(log).get(entry, 0))
-    return Linked(target, data, log, resources, _ptxas_log.advisories(log), modules)
+
+def knows(target: Spelling) -> bool:
+    """Whether nvJitLink can finish code for this target. It may be newer than NVRTC, and then knows more."""
+    target = Target.parse(target)
+    if target in nvrtc.supported_targets() and toolkit.library("nvJitLink").version == nvrtc.version():
+        return True
+    return _takes_ptx_for(target)
+
+
+def assembles_for(ptx: Input, among: Iterable[Spelling] | None = None) -> tuple[Target, ...]:
+    """Those targets, by default of all supported ones, that have every instruction of a PTX module. ptxas decides."""
+    code = read(ptx)
+    if not isinstance(code, Binary) or code.kind != "ptx":
+        raise LinkError(f"{code.name} is not PTX.")
+    return _assembler.accepting(code, nvrtc.supported_targets() if among is None else map(Target.parse, among))
+
+
+@functools.cache
+def _takes_ptx_for(target: Target) -> bool:
+    return _nvjitlink.refusal(Binary("ptx", b".version 7.0\n.target sm_50\n.address_size 64\n"), target) is None
+
+
+def _options(max_registers: int | None, debug: bool, lineinfo: bool, relocatable: bool) -> list[str]:
+    if max_registers is not None and not (str(max_registers).isdigit() and max_registers):
+        raise LinkError(f"max_registers must be a positive integer, not {max_registers!r}.")
+    if relocatable and toolkit.library("nvJitLink").version < (13, 0):
+        raise LinkError("A relocatable cubin needs nvJitLink 13.0 or later. Ask for PTX or LTO-IR instead.")
+    flags = {"-g": debug, "-lineinfo": lineinfo and not debug, "-r": relocatable}
+    return [flag for flag, wanted in {**flags, f"-maxrregcount={max_registers}": max_registers}.items() if wanted]
+
+
+def _build(
+    item: Binary | nvrtc.Source, target: Target, lto: bool, debug: bool, lineinfo: bool, include_paths: Iterable[str]
+) -> Binary:
+    output = "ltoir" if lto else "ptx"
+    if isinstance(item, nvrtc.Source):
+        return nvrtc.compile(item, target, output=output, include_paths=include_paths, debug=debug, lineinfo=lineinfo)
+    return nvvm.compile(item, target, output=output, libdevice=True) if item.kind == "nvvm" else item
+
+
+def _merged(entries: Iterable[Entry]) -> list[Entry]:
+    return [entry for entry in entries if entry.kind == "ltoir"]
+
+
+def _unmerged(chosen: dict[Binary, list[Entry]], linked: Collection[Entry]) -> list[Binary]:
+    """Containers stay whole where they can, since a later GPU may need another of their entries."""
+    kept = []
+    for binary, entries in chosen.items():
+        rest = [entry.binary for entry in entries if entry.kind != "ltoir" and entry in linked]
+        kept += rest if _merged(entries) or not rest else [binary]
+    return kept
+
+
+def _run(entries: Sequence[Entry], target: Target, keep: Collection[str], options: list[str]) -> _nvjitlink.Output:
+    if not entries:
+        raise LinkError("No member of the archives defines the entry kernel.")
+    merged = _merged(entries)
+    others = [entry.binary for entry in entries if entry.kind != "ltoir"]
+    if not merged:
+        return _nvjitlink.run(others, target, [*options, "-Xptxas=-v"])
+    if not _lto.loses_suffix(target):
+        keeper = [_lto.keeper(frozenset(keep), target)] if keep else []
+        return _nvjitlink.run([*(each.binary for each in entries), *keeper], target, [*options, "-lto", "-Xptxas=-v"])
+    data, lto_log = _lto.merge(merged, target, keep, options)
+    code = Binary("ptx", data, f"{merged[0].name} after LTO")
+    data, log = _nvjitlink.run([code, *others], target, [*options, "-Xptxas=-v"])
+    if not others and not {"-g", "-r"} & set(options) and "setmaxnreg" in features.used_by(code.text):
+        data, log = _lto.assemble_whole(code, target, options)
+    return _nvjitlink.Output(data, f"{lto_log}\n{log}".strip())
+
+
+def _check_result(result: Binary, entries: Sequence[Entry], entry: str | None, relocatable: bool) -> None:
+    kernels = cubin.kernels(result)
+    if relocatable and not cubin.is_relocatable(result):
+        raise LinkError("This nvJitLink cannot make a relocatable cubin from LTO-IR. Link with lto=False.")
+    if entry and entry not in kernels:
+        held = f"They hold {listing(map(repr, kernels), 'and')}." if kernels else "They hold none."
+        raise LinkError(f"The inputs hold no kernel {entry!r}. {held}")
+    if not kernels and not relocatable and _merged(entries):
+        raise LinkError(
+            f"Nothing is left of {listing((each.name for each in entries), 'and')} after LTO, which keeps only kernels "
+            "that are listed in @llvm.used. Name the kernel with entry=."
+        )
+
+
+def _resources(result: Binary, entry: str | None, log: str) -> Resources:
+    kernels = cubin.kernels(result)
+    if not kernels:
+        return Resources()
+    entry = entry or next(iter(kernels))
+    # A callee that is private to one kernel is named $kernel$callee.
+    functions = {symbol.name.removeprefix(f"${entry}$") for symbol in Elf(result).symbols()} - (
+        kernels.keys() - {entry}
+    )
+    spilled = sum(count for function, count in _assembler.spills(log).items() if function in functions)
+    return dataclasses.replace(kernels[entry], spill_bytes=spilled)
+
+
+def _modules(
+    merged: Sequence[Entry], others: Sequence[Binary], target: Target, keep: Collection[str], options: Sequence[str]
+) -> tuple[Binary, ...]:
+    if not merged:
+        return tuple(others)
+    return _lto.merged(merged, target, keep, [option for option in options if option != "-r"]), *others

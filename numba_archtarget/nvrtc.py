@@ -12,19 +12,24 @@ from typing import Any
 
 from cuda.bindings import nvrtc as api
 
-from . import _ptxas_log, toolkit
+from . import _assembler, toolkit
 from ._c_source import SOURCE_SUFFIXES, Source, as_folders, as_options, user_headers
 from .binaries.binary import Binary, decode
 from .errors import CompileError, CompilerWarning, PerformanceWarning, TargetError, TargetWarning
 from .target import Spelling, Target, listing, variants
 
-__all__ = ["Source", "compile", "supported_targets", "user_headers", "validate"]
+__all__ = ["Source", "compile", "supported_targets", "user_headers", "validate", "version"]
 
 _RESULTS = {"ptx": "PTX", "ltoir": "LTOIR", "cubin": "CUBIN"}
 _STANDARD_HEADERS = Path(__file__).with_name("include")
 _ARCH_OPTION = re.compile(r"-arch\b|--gpu-architecture\b")
 _RDC_OPTION = re.compile(r"-rdc\b|--relocatable-device-code\b|-dc$|--device-c$|-dw$|--device-w$")
 _MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
+
+
+def version() -> tuple[int, int]:
+    """The CUDA release of the NVRTC in use."""
+    return toolkit.library("nvrtc").version
 
 
 @functools.cache
@@ -41,7 +46,7 @@ def validate(target: Spelling) -> Target:
     known = supported_targets()
     if target in known:
         return target
-    release = "NVRTC {}.{}".format(*toolkit.library("nvrtc").version)
+    release = "NVRTC {}.{}".format(*version())
     lower = [other for other in known if not other.suffix and other <= target and other.reaches(target)]
     if not lower:
         raise TargetError(f"{release} does not build {target}: its lowest target is {known[0]}. Use an older toolkit.")
@@ -102,6 +107,20 @@ def _is_file_name(text: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _compile(source: Source, target: Target, output: str, _headers: object) -> Binary:
+    data, log = run(source, target, output)
+    if message := _assembler.variable_immediate(log, source.name):
+        raise CompileError(message)
+    if not data.rstrip(b"\0"):
+        raise CompileError(f"NVRTC gives no {output} for {source.name} with the options {list(source.options)}.\n{log}")
+    if advisories := _assembler.advisories(log):
+        warnings.warn(f"{source.name}: {' '.join(advisories)}", PerformanceWarning, stacklevel=3)
+    elif "warning" in log:
+        warnings.warn(f"NVRTC warns about {source.name}:\n{log}", CompilerWarning, stacklevel=3)
+    return Binary(output, data.rstrip(b"\0") if output == "ptx" else data, source.name)
+
+
+def run(source: Source, target: Target, output: str) -> tuple[bytes, str]:
+    """The code and the log of one run of NVRTC."""
     options = [os.fsencode(option) for option in _options(source, target, output)]
     program = _checked(api.nvrtcCreateProgram(source.text.encode(), os.fsencode(source.path), 0, [], []))
     try:
@@ -109,16 +128,9 @@ def _compile(source: Source, target: Target, output: str, _headers: object) -> B
         log = decode(_fetch(program, "ProgramLog")).strip()
         if status != api.nvrtcResult.NVRTC_SUCCESS:
             raise _failure(source, target, status.name, log)
-        data = _fetch(program, _RESULTS[output])
+        return _fetch(program, _RESULTS[output]), log
     finally:
         api.nvrtcDestroyProgram(program)
-    if not data.rstrip(b"\0"):
-        raise CompileError(f"NVRTC gave no {output} for {source.name}: remove {' '.join(source.options)!r}.\n{log}")
-    if advisories := _ptxas_log.advisories(log):
-        warnings.warn(f"{source.name}: {' '.join(advisories)}", PerformanceWarning, stacklevel=3)
-    elif "warning" in log:
-        warnings.warn(f"NVRTC warns about {source.name}:\n{log}", CompilerWarning, stacklevel=3)
-    return Binary(output, data.rstrip(b"\0") if output == "ptx" else data, source.name)
 
 
 def _options(source: Source, target: Target, output: str) -> list[str]:
@@ -129,16 +141,16 @@ def _options(source: Source, target: Target, output: str) -> list[str]:
         options.append("-rdc=true")
     if output == "ltoir":
         options.append("-dlto")
-    if toolkit.library("nvrtc").version >= (12, 9):
+    if version() >= (12, 9):
         options.append("--no-cache")  # NVRTC's own cache loads the driver
     options += [*source.options, *(f"-D{define}" for define in source.defines)]
     return options + [f"-I{path}" for path in (*source.include_paths, *toolkit.include_paths(), _STANDARD_HEADERS)]
 
 
 def _failure(source: Source, target: Target, status: str, log: str) -> CompileError:
-    if _ptxas_log.refused_instructions(log):
-        ptx = _compile(source, target, "ptx", object())
-        return _ptxas_log.instruction_error(log, target, ptx.text, [source.name])
+    if _assembler.lacks_instruction(log):
+        ptx = Binary("ptx", run(source, target, "ptx")[0], source.name)
+        return _assembler.error(ptx, log, target, supported_targets())
     hint = ""
     if missing := _MISSING_HEADER.search(log):
         hint = "\nPass the header's folder in include_paths."

@@ -10,21 +10,24 @@ from typing import TypeAlias
 
 from cuda.bindings import nvvm as api
 
-from . import nvrtc, toolkit
+from . import _assembler, nvrtc, toolkit
 from ._c_source import as_options
+from .binaries import ptx
 from .binaries.binary import BITCODE_MAGICS, Binary, clean_text, decode, read_file
 from .errors import CompileError, CompilerWarning
-from .target import Spelling
+from .target import Spelling, Target
 
 __all__ = ["NVVMError", "compile", "supports_options"]
 
 Module: TypeAlias = str | bytes | bytearray | memoryview | os.PathLike[str] | Binary
+_Named: TypeAlias = list[tuple[str, bytes]]
 
 _DATA_LAYOUT = (
     "e-p:64:64:64-i1:8:8-i8:8:8-i16:16:16-i32:32:32-i64:64:64-i128:128:128-f32:32:32-f64:64:64"
     "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
 )
-_NOT_CONSTANT = re.compile(r"constraint 'n'|operand for inline asm constraint")
+_MAY_HOLD_KERNEL = re.compile(rb'!"kernel"|ptx_kernel|\ABC\xc0\xde|\A\xde\xc0\x17\x0b')
+KEEPER_BYTES = 77
 
 
 class NVVMError(CompileError):
@@ -61,11 +64,22 @@ def compile(
     eager = [(name, _module_bytes(module, f"The main module ({name!r})")), *_named_modules(modules, "modules")]
     lazy = list(_named_modules(lazy_modules, "lazy_modules"))
 
-    with _program(f"NVVM cannot compile {name} for {target}") as program:
-        for module_name, data in eager:
-            api.add_module_to_program(program, data, len(data), module_name)
-        for module_name, data in lazy:
-            api.lazy_add_module_to_program(program, data, len(data), module_name)
+    if output == "ltoir" and (kernels := _unmarked_kernels(eager, lazy, name, target)):
+        eager.append(("kept kernels", keeping(kernels).encode()))
+    data, log = _run(eager, lazy, libdevice, flags, f"{name} for {target}")
+    if message := _assembler.variable_immediate(log, name):
+        raise NVVMError(message, log=log)
+    if log:
+        warnings.warn(f"NVVM warns about {name}:\n{log}", CompilerWarning, stacklevel=2)
+    return Binary(output, data.rstrip(b"\0") if output == "ptx" else data, name)
+
+
+def _run(eager: _Named, lazy: _Named, libdevice: bool, flags: list[str], what: str) -> tuple[bytes, str]:
+    with _program(f"NVVM cannot compile {what}") as program:
+        for name, data in eager:
+            api.add_module_to_program(program, data, len(data), name)
+        for name, data in lazy:
+            api.lazy_add_module_to_program(program, data, len(data), name)
         # The compiler itself may abort the process on IR that the verifier refuses. libdevice need not pass.
         api.verify_program(program, len(flags), flags)
         if libdevice:
@@ -73,16 +87,24 @@ def compile(
         api.compile_program(program, len(flags), flags)
         result = bytearray(api.get_compiled_result_size(program))
         api.get_compiled_result(program, result)
-        log = _log(program)
-    if _NOT_CONSTANT.search(log):
-        raise NVVMError(
-            f'In {name}, an "n" operand of inline PTX is not a compile-time constant. '
-            f"Pass a constant, or use a register operand.\n{log}",
-            log=log,
-        )
-    if log:
-        warnings.warn(f"NVVM warns about {name}:\n{log}", CompilerWarning, stacklevel=2)
-    return Binary(output, bytes(result.rstrip(b"\0") if output == "ptx" else result), name)
+        return bytes(result), _log(program)
+
+
+def _unmarked_kernels(eager: _Named, lazy: _Named, name: str, target: Target) -> list[str]:
+    """The kernels that an LTO link would drop, because no @llvm.used lists them."""
+    if b"@llvm.used" in eager[0][1] or not any(_MAY_HOLD_KERNEL.search(data) for _, data in eager):
+        return []
+    code, _ = _run(eager, lazy, False, [f"-arch={target.virtual}", "-opt=0"], f"{name} for {target}")
+    return [symbol.name for symbol in ptx.symbols(Binary("ptx", code)) if symbol.kind == "kernel"]
+
+
+def keeping(functions: Iterable[str]) -> str:
+    """A module that marks functions of other modules as used."""
+    names = ['@"' + "".join(f"\\{byte:02X}" for byte in name.encode()) + '"' for name in sorted(functions)]
+    parameter = f"[{KEEPER_BYTES} x i8]"
+    used = ", ".join(f"i8* bitcast (void ({parameter})* {name} to i8*)" for name in names)
+    declarations = "".join(f"declare void {name}({parameter})\n" for name in names)
+    return wrap(f'{declarations}@llvm.used = appending global [{len(names)} x i8*] [{used}], section "llvm.metadata"')
 
 
 def supports_options(options: Iterable[str]) -> bool:
@@ -130,7 +152,7 @@ def _module_bytes(module: object, position: str) -> bytes:
         module = bytes(module)
     if not isinstance(module, str | bytes):
         raise CompileError(f"{position} must be NVVM IR as str, bytes or a path, not {type(module).__name__}.")
-    if isinstance(module, bytes) and module.startswith((*BITCODE_MAGICS, b"\xed\x43\x4e\x7f")):
+    if isinstance(module, bytes) and module.startswith(BITCODE_MAGICS):
         return module
     text = clean_text(module, position)
     if not text.strip():
@@ -151,7 +173,10 @@ def _program(failure: str) -> Iterator[int]:
         yield program
     except api.nvvmError as cause:
         status, log = int(cause.status), _log(program)
-        raise NVVMError(f"{failure}: {api.get_error_string(status)} (status {status}).\n{log}", status, log) from None
+        detail = _assembler.variable_immediate(log, "it") or log
+        raise NVVMError(
+            f"{failure}: {api.get_error_string(status)} (status {status}).\n{detail}", status, log
+        ) from None
     finally:
         api.destroy_program(program)
 

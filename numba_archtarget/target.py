@@ -94,6 +94,11 @@ class Target(_Fields):
         """The name that compilers take for PTX output, such as `compute_90a`."""
         return f"compute_{self.major}{self.minor}{self.suffix}"
 
+    @property
+    def specificity(self) -> int:
+        """0 for a baseline target, 1 for a family and 2 for one architecture."""
+        return list(_SUFFIX_SINCE).index(self.suffix)
+
     def runs_on(self, capability: Spelling) -> bool:
         """Whether a cubin for this target runs on a device of that compute capability."""
         mine, device = self._chip, Target.parse(capability)._chip
@@ -110,7 +115,7 @@ class Target(_Fields):
     def includes(self, other: Spelling) -> bool:
         """Whether this target has every instruction of `other`."""
         other = Target.parse(other)
-        return other.reaches(self) and self._specificity >= other._specificity
+        return other.reaches(self) and self.specificity >= other.specificity
 
     def provides(self, feature: str) -> bool:
         """Whether this target has a feature of the instruction table, such as "wgmma"."""
@@ -121,10 +126,6 @@ class Target(_Fields):
     @property
     def _chip(self) -> tuple[int, int]:
         return _RENAMED.get(self.capability, self.capability)
-
-    @property
-    def _specificity(self) -> int:
-        return list(_SUFFIX_SINCE).index(self.suffix)
 
 
 def variants(major: int, minor: int) -> tuple[Target, ...]:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeAlias
 
@@ -40,6 +41,19 @@ def read(item: Input, name: str | None = None) -> Binary | Source:
     if isinstance(item, str | os.PathLike):
         return _classify(read_file(item), name or os.fspath(item), folder=str(Path(item).parent))
     raise LinkError(f"Cannot link a {type(item).__name__}. Give a path, bytes, source text, a Source or a Binary.")
+
+
+def read_all(inputs: Iterable[Input] | Input) -> list[Binary | Source]:
+    """Each input once, also where two declarations bring the same code under different names."""
+    distinct: dict[object, Binary | Source] = {}
+    for item in map(read, [inputs] if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable) else inputs):
+        if isinstance(item, Source):
+            distinct.setdefault(dataclasses.replace(item, name="", folder=str(item.path.parent)), item)
+        else:
+            distinct.setdefault(item.data, item)
+    if not distinct:
+        raise LinkError("There is nothing to link: the list of inputs is empty.")
+    return list(distinct.values())
 
 
 def _classify(data: bytes, name: str, expected: str | None = None, folder: str | None = None) -> Binary | Source:

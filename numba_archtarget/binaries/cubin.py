@@ -13,9 +13,11 @@ from cuda import pathfinder
 from ..errors import Error
 from ..target import Target
 from .binary import Binary, decode
-from .elf import Elf
+from .elf import Elf, string_at
+from .symbols import Prototype, Symbol
 
 _ET_REL = 1
+_STB_GLOBAL = 1
 _STT_FUNC = 2
 _STO_CUDA_ENTRY = 0x10
 _SIZED_RECORD = 4
@@ -74,6 +76,29 @@ def kernels(cubin: Binary) -> dict[str, Resources]:
                 local_bytes=0 if stack == _UNKNOWN_STACK_SIZE else stack,
             )
     return found
+
+
+def symbols(cubin: Binary) -> Iterator[Symbol]:
+    elf = Elf(cubin)
+    strings, table = elf.contents(elf.find(".strtab")), elf.contents(elf.find(".nv.prototype"))
+    codes = dict(struct.iter_unpack("<II", table[: len(table) // 8 * 8]))
+    for index, symbol in enumerate(elf.symbols()):
+        if symbol.binding:
+            kind = (
+                "variable" if symbol.type != _STT_FUNC else "kernel" if symbol.other & _STO_CUDA_ENTRY else "function"
+            )
+            linkage = "extern" if not symbol.section else "strong" if symbol.binding == _STB_GLOBAL else "weak"
+            prototype = _prototype(string_at(strings, codes[index])) if index in codes else None
+            yield Symbol(symbol.name, kind, linkage, prototype)
+
+
+def _prototype(code: str) -> Prototype | None:
+    """Read "#" and a letter for the result and for each parameter: void, int, long, or "b" and a count of bytes."""
+    if not re.fullmatch(r"#(?:[vil]|b[0-9]{1,9})++", code):
+        return None
+    parts = re.findall(r"[vil]|b[0-9]+", code)
+    result, *parameters = (8 * int(part[1:]) if part[1:] else {"v": 0, "i": 32, "l": 64}[part] for part in parts)
+    return Prototype.of(result, parameters)
 
 
 def _records(section: bytes) -> Iterator[tuple[int, bytes]]:

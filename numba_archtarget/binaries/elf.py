@@ -31,7 +31,7 @@ class Section(NamedTuple):
     link: int
 
 
-class Symbol(NamedTuple):
+class ElfSymbol(NamedTuple):
     name: str
     binding: int
     type: int
@@ -53,7 +53,7 @@ class Elf:
             raise damaged(binary, "it is cut short")
         headers = list(struct.iter_unpack("<II16xQQI20x", binary.data[table : table + 64 * count]))
         strings = self.contents(Section("", *headers[names][1:]))
-        self.sections = [Section(_string(strings, name), *rest) for name, *rest in headers]
+        self.sections = [Section(string_at(strings, name), *rest) for name, *rest in headers]
 
     def find(self, name: str) -> Section | None:
         return next((section for section in self.sections if section.name == name), None)
@@ -65,14 +65,14 @@ class Elf:
             raise damaged(self.binary, "a section lies outside it")
         return self.binary.data[section.offset : section.offset + section.size]
 
-    def symbols(self) -> Iterator[Symbol]:
+    def symbols(self) -> Iterator[ElfSymbol]:
         table = next((section for section in self.sections if section.type == _SHT_SYMTAB), None)
         if table is None or table.size % 24 or table.link >= len(self.sections):
             raise damaged(self.binary, "it has no symbol table")
         strings = self.contents(self.sections[table.link])
         for name, info, other, section in struct.iter_unpack("<IBBH16x", self.contents(table)):
-            yield Symbol(_string(strings, name), info >> 4, info & 15, other, section)
+            yield ElfSymbol(string_at(strings, name), info >> 4, info & 15, other, section)
 
 
-def _string(table: bytes, offset: int) -> str:
+def string_at(table: bytes, offset: int) -> str:
     return table[offset : max(offset, table.find(b"\0", offset, offset + _LONGEST_NAME))].decode(errors="replace")

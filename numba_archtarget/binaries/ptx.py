@@ -1,0 +1,51 @@
+"""What PTX text says of itself: its target and its symbols."""
+
+import re
+from collections.abc import Iterator
+
+from ..errors import LinkError
+from ..features import strip_comments
+from ..target import Target
+from .binary import Binary
+from .symbols import Prototype, Symbol
+
+_TARGET = re.compile(r"\.target\s[^\n.]{0,200}?\b((?:sm|compute)_\w+)")
+_TARGET_LINE = re.compile(r"^([ \t]*+\.target\s[^\n.]{0,200}?)\b(?:sm|compute)_\w+", re.MULTILINE)
+_NAME = r"[A-Za-z_$%][\w$]*+"
+_ATTRIBUTE = r"\.attribute\s*+\((?:[^()]|\([^()]*+\))*+\)"
+_FUNCTION = re.compile(
+    rf"\.(visible|weak|extern)\s++\.(func|entry)\s*+(?:{_ATTRIBUTE}\s*+)?(?:\(([^()]*+)\))?\s*+({_NAME})"
+    r"\s*+(?:\(([^()]*+)\))?[^;{(]{0,500}+(\{)?"
+)
+_VARIABLE = re.compile(
+    rf"\.(visible|weak|extern|common)\s++\.(?:global|const)\s++(?:(?:{_ATTRIBUTE}|\.\w++|\d++)\s++){{0,8}}+({_NAME})"
+)
+_PARAMETER = re.compile(r"\.[bsuf](\d{1,3})\b[^\[]{0,500}+(?:\[\s*+(\d{1,9})\s*+\])?")
+_LINKAGES = {"visible": "strong", "weak": "weak", "common": "weak", "extern": "extern"}
+
+
+def target(ptx: Binary) -> Target:
+    if match := _TARGET.search(strip_comments(ptx.text)):
+        return Target.parse(match[1])
+    raise LinkError(f"{ptx.name} is not valid PTX: it has no .target line.")
+
+
+def retargeted(ptx: Binary, target: Target) -> Binary:
+    return Binary("ptx", _TARGET_LINE.sub(rf"\g<1>{target}", ptx.text, count=1).encode(), ptx.name)
+
+
+def symbols(ptx: Binary) -> Iterator[Symbol]:
+    text = strip_comments(ptx.text)
+    for linkage, directive, results, name, parameters, body in _FUNCTION.findall(text):
+        if directive == "entry":
+            yield Symbol(name, "kernel", _LINKAGES[linkage if body else "extern"])
+        else:
+            prototype = Prototype.of(sum(_widths(results)), _widths(parameters))
+            yield Symbol(name, "function", _LINKAGES[linkage if body else "extern"], prototype)
+    for linkage, name in _VARIABLE.findall(text):
+        yield Symbol(name, "variable", _LINKAGES[linkage])
+
+
+def _widths(declarations: str) -> list[int]:
+    matches = filter(None, map(_PARAMETER.search, declarations.split(",")))
+    return [int(match[1]) * int(match[2] or 1) for match in matches]

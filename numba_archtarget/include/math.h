@@ -1,0 +1,1 @@
+// NVRTC has the math functions built in.

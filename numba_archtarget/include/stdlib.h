@@ -1,0 +1,1 @@
+// NVRTC has malloc and free built in. <cuda.h> includes this header.
