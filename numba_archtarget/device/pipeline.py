@@ -1,0 +1,213 @@
+"""A ring of stages between producers and consumers, which keeps the slots, phases and byte counts."""
+
+import itertools
+
+from numba.cuda import types
+
+from .. import lowering
+from ..errors import CompileError
+from . import mbarrier
+from ._checks import check
+from ._code import Operand, Slots, Value
+from ._layout import Layout
+from ._toolkit import Constant, DeviceType, Steps, attribute, expose, instruction, method
+from .asm import emit
+from .mbarrier import BARRIER_BYTES, Barrier, barrier_at
+from .tiles import Tile, layout_of
+
+__all__ = ["ring"]
+
+_MAX_STAGES = 256
+_MAX_CLUSTER = 16
+# Each thread keeps its own three places in the ring, as a slot and a phase. LLVM drops those that it never uses.
+_TO_FILL, _TO_READ, _TO_RELEASE = 0, 2, 4
+
+
+class Stage(DeviceType):
+    """One slot of a ring."""
+
+    def __init__(self, layouts: tuple[Layout, ...]) -> None:
+        tiles = types.BaseTuple.from_types([Tile(layout) for layout in layouts])
+        super().__init__(f"Stage{tiles}", tiles=tiles, full=Barrier(), empty=Barrier(), index=types.uint32)
+
+
+class Ring(DeviceType):
+    """The tiles of all stages, a row of full barriers and a row of empty ones, and this thread's places."""
+
+    def __init__(self, stages: int, layouts: tuple[Layout, ...], cluster: int) -> None:
+        self.stages, self.layouts, self.cluster, self.stage = stages, layouts, cluster, Stage(layouts)
+        self.nbytes = sum(layout.nbytes for layout in layouts)
+        self.alignment = max((layout.alignment for layout in layouts), default=1)
+        padded = (-(-layout.nbytes // self.alignment) * self.alignment for layout in layouts)
+        *self.offsets, self.stride = itertools.accumulate(padded, initial=0)
+        super().__init__(
+            f"Ring({stages} of {self.stage}, cluster={cluster})",
+            tiles=types.uint32,
+            barriers=types.uint32,
+            places=types.CPointer(types.uint32),
+        )
+
+
+expose(Ring, "stages", "nbytes")
+
+
+def _define_stage_attribute(name: str) -> None:
+    @attribute(Stage, name=name)
+    def read(stage: Value) -> Steps:
+        yield stage.type.members[name]
+        return stage.member(name)
+
+
+for _name in ("tiles", "full", "empty", "index"):
+    _define_stage_attribute(_name)
+
+
+@instruction(needs="mbarrier")
+def ring(
+    stages: Constant[int],
+    *tiles: Value,
+    consumers: Constant[int] = 1,
+    consumer_warps: Constant = None,
+    producers: Constant[int] = 1,
+    cluster: Constant[int] = 1,
+    sync: Constant[bool] = True,
+) -> Steps:
+    """`stages` sets of tiles, each described as for `tiles.like`. Every thread of the block calls it.
+
+    A stage is full after `producers` arrivals and their bytes. It is free again once `consumers` warpgroups (or
+    `consumer_warps` warps) in each of the `cluster` blocks have released it. `sync` is as in `mbarrier.allocate`.
+    """
+    warps = 4 * consumers if consumer_warps is None else consumer_warps
+    limits = {"stages": (stages, _MAX_STAGES), "consumer warps": (warps, 32), "blocks": (cluster, _MAX_CLUSTER)}
+    for noun, (count, most) in limits.items():
+        if type(count) is not int or not 1 <= count <= most:
+            raise CompileError(f"pipeline.ring takes 1 to {most} {noun}, not {count!r}.")
+    kind = Ring(stages, tuple(map(layout_of, tiles)), cluster)
+    code = yield kind
+    if cluster > 1 and lowering.checks_enabled():
+        blocks = emit(code, "mov.u32 %0, %cluster_nctarank;", results=[types.uint32], pure=True)[0]
+        check(
+            code, blocks.eq(cluster), f"the ring is for clusters of {cluster} blocks, but the launch has {{}}", blocks
+        )
+    places = code.variable(types.uint32, 6)
+    for position in range(6):
+        # A new barrier counts as having ended the phase before its first, so the first lap finds every stage free.
+        places[position] = int(position == _TO_FILL + 1)
+    memory = code.constant(0)
+    if tiles:
+        memory = Value(code, types.uint32, lowering.reserve_shared(code.builder, stages * kind.stride, kind.alignment))
+    barriers = mbarrier.reserve(code, [producers] * stages + [warps * cluster] * stages, cluster > 1, sync)
+    return code.make(kind, tiles=memory, barriers=barriers, places=places.pointer)
+
+
+def _advance(ring: Value, place: int) -> tuple[Value, Value]:
+    """Moves a place on by one stage, and returns the slot and the phase that it had."""
+    code, places = ring.code, Slots(ring.member("places"))
+    slot, phase = places[place], places[place + 1]
+    wraps = slot.eq(ring.type.stages - 1)
+    places[place] = code.select(wraps, code.constant(0), slot + 1)
+    places[place + 1] = phase ^ wraps
+    return slot, phase
+
+
+def _full(ring: Value, slot: Value) -> Value:
+    return ring.member("barriers") + slot * BARRIER_BYTES
+
+
+def _empty(ring: Value, slot: Value) -> Value:
+    return _full(ring, slot) + ring.type.stages * BARRIER_BYTES
+
+
+def _stage_at(ring: Value, slot: Value) -> Value:
+    code, kind = ring.code, ring.type
+    start = ring.member("tiles") + slot * kind.stride
+    tiles = [code.make(Tile(tile), address=start + at) for tile, at in zip(kind.layouts, kind.offsets, strict=True)]
+    return code.make(
+        kind.stage,
+        tiles=code.pack(tiles, kind.stage.members["tiles"]),
+        full=barrier_at(_full(ring, slot)),
+        empty=barrier_at(_empty(ring, slot)),
+        index=slot,
+    )
+
+
+def _next_free(ring: Value) -> Value:
+    slot, phase = _advance(ring, _TO_FILL)
+    mbarrier.block_on(_empty(ring, slot), phase, "the consumers to release stage {} in phase {}", slot, phase)
+    return slot
+
+
+@method(Ring, needs="mbarrier.expect_tx")
+def _acquire(ring: Value, nbytes: Operand = None) -> Steps:
+    """Waits until the next stage is free, and announces copies that fill all its tiles, or that bring `nbytes`."""
+    if nbytes is not None:
+        nbytes.expect(types.Integer, "the number of bytes")
+    code = yield ring.type.stage
+    slot = _next_free(ring)
+    expected = code.constant(ring.type.nbytes) if nbytes is None else mbarrier.counted(nbytes, "bytes", 0)
+    mbarrier.signal(_full(ring, slot), "arrive.expect_tx", expected)
+    return _stage_at(ring, slot)
+
+
+@method(Ring)
+def _reserve(ring: Value) -> Steps:
+    """Waits until the next stage is free, for a producer that fills it and then arrives on `stage.full` itself."""
+    yield ring.type.stage
+    return _stage_at(ring, _next_free(ring))
+
+
+@method(Ring)
+def _drain(ring: Value) -> Steps:
+    """Waits, in a producer, until every stage is released. After that no other block signals this ring."""
+    yield None
+    places = Slots(ring.member("places"))
+    slot, phase = places[_TO_FILL], places[_TO_FILL + 1]
+    for _ in range(ring.type.stages):
+        _next_free(ring)
+    places[_TO_FILL], places[_TO_FILL + 1] = slot, phase
+    return None
+
+
+@method(Ring)
+def _wait(ring: Value) -> Steps:
+    """Waits until the next stage is full."""
+    yield ring.type.stage
+    slot, phase = _advance(ring, _TO_READ)
+    mbarrier.block_on(_full(ring, slot), phase, "the producer to fill stage {} in phase {}", slot, phase)
+    return _stage_at(ring, slot)
+
+
+@method(Ring)
+def _release(ring: Value, stage: Value | None = None) -> Steps:
+    """Hands back the oldest stage that this thread holds, which `stage` may name. Whole warps call it."""
+    if stage is not None and stage.type != ring.type.stage:
+        raise CompileError(f"Ring.release takes a stage of the same ring, not {stage.type}.")
+    code = yield None
+    places, blocks = Slots(ring.member("places")), ring.type.cluster
+    slot, phase = _advance(ring, _TO_RELEASE)
+    is_held = slot.ne(places[_TO_READ]) | phase.ne(places[_TO_READ + 1])
+    check(code, is_held, "stage {} is released in phase {} before it was waited for", slot, phase)
+    if stage is not None:
+        named = stage.member("index")
+        check(code, named.eq(slot), "stage {} is released out of turn: the oldest one held is stage {}", named, slot)
+        slot = named
+    lane = code.special("laneid")
+    emit(code, "bar.warp.sync -1;")  # one lane speaks for the reads of all
+    mbarrier.signal(_empty(ring, slot), "arrive", rank=lane % blocks if blocks > 1 else None, when=lane < blocks)
+    return None
+
+
+@method(Ring)
+def _skip(ring: Value, count: Value) -> Steps:
+    """Passes over `count` stages that other consumers read and release.
+
+    A barrier tells only two phases apart: do not wait for a stage before they have waited for the last of theirs.
+    """
+    count.expect(types.Integer, "the count")
+    code = yield None
+    check(code, count.to(types.int64) >= 0, "a ring cannot skip {} stages", count)
+    places, stages = Slots(ring.member("places")), ring.type.stages
+    for place in (_TO_READ, _TO_RELEASE):
+        ahead = places[place] + count
+        places[place], places[place + 1] = ahead % stages, places[place + 1] ^ (ahead // stages & 1)
+    return None
