@@ -4,35 +4,35 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from numba.cuda import cudaimpl, types
-from numba.cuda.target import CUDATargetContext
+from numba.cuda import types
 
 from ..argtypes import Float8
 from ..variant import current_compile
 from .replacing import replaced
 
-_stock_cast = CUDATargetContext.cast
-_stock_array = cudaimpl._generic_array
-
 
 @contextlib.contextmanager
 def supported(lower_cast: Callable[..., Any]) -> Iterator[None]:
     """Within this, `lower_cast` is offered every cast from or to these floats. It returns None to decline."""
+    # These are slow to import, and need the mending for NumPy that precedes a compile.
+    from numba.cuda import cudaimpl
+    from numba.cuda.target import CUDATargetContext
+
+    stock_cast, stock_array = CUDATargetContext.cast, cudaimpl._generic_array
 
     def cast(context: Any, builder: Any, value: Any, source: types.Type, destination: types.Type) -> Any:
         is_ours = source != destination and (_is_narrow(source) or _is_narrow(destination))
         result = lower_cast(context, builder, value, source, destination) if is_ours else None
-        return _stock_cast(context, builder, value, source, destination) if result is None else result
+        return stock_cast(context, builder, value, source, destination) if result is None else result
 
-    with replaced(CUDATargetContext, "cast", cast), replaced(cudaimpl, "_generic_array", _array):
+    def array(context: Any, builder: Any, shape: Any, dtype: types.Type, *args: Any, **kwargs: Any) -> Any:
+        """`cuda.shared.array` and `cuda.local.array` refuse these types, whose arrays look like those of integers."""
+        stored = types.Integer.from_bitwidth(dtype.bitwidth) if _is_narrow(dtype) else dtype
+        return stock_array(context, builder, shape, stored, *args, **kwargs)
+
+    with replaced(CUDATargetContext, "cast", cast), replaced(cudaimpl, "_generic_array", array):
         yield
 
 
 def _is_narrow(kind: types.Type) -> bool:
     return (kind == types.bfloat16 or isinstance(kind, Float8)) and current_compile.get() is not None
-
-
-def _array(context: Any, builder: Any, shape: Any, dtype: types.Type, *args: Any, **kwargs: Any) -> Any:
-    """`cuda.shared.array` and `cuda.local.array` refuse these types, whose arrays look like those of integers."""
-    stored = types.Integer.from_bitwidth(dtype.bitwidth) if _is_narrow(dtype) else dtype
-    return _stock_array(context, builder, shape, stored, *args, **kwargs)

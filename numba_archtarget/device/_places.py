@@ -23,7 +23,7 @@ def itemsize(dtype: types.Type) -> int:
 class Place:
     """`base` is an array, a pointer, a tile, a uint32 address in shared memory or a uint64 address anywhere.
 
-    A tile's type has `dtype`, `shape`, `layout` and `shared_address(code, value, index)`.
+    A tile's type has `dtype`, `shape`, `layout` and `address_of(value, indices)`.
     """
 
     base: Value
@@ -52,7 +52,7 @@ class Place:
 
     @property
     def _is_tile(self) -> bool:
-        return hasattr(self.base.type, "shared_address")
+        return hasattr(self.base.type, "address_of")
 
     @property
     def _is_shared(self) -> bool:
@@ -78,7 +78,7 @@ class Place:
             raise CompileError(f"{code.name} runs along the last axis, which is not contiguous in a transposed tile.")
         if self._is_shared:
             self._refuse_misaligned(code, nbytes)
-            address = kind.shared_address(code, self.base, self.index) if self._is_tile else self.base + self.index
+            address = kind.address_of(self.base, self.index.items) if self._is_tile else self.base + self.index
             _check_aligned(code, address, nbytes)
             return address
         pointer = self.pointer(code, nbytes)

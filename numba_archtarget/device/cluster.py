@@ -94,11 +94,11 @@ def map(array: Operand, rank: Operand) -> Steps:
     rank.expect(types.Integer, "the rank")
     code = yield array.type
     if array.type == types.uint32:
-        return mapped(code, array, _checked(code, rank))
+        return mapped(code, array, checked_rank(code, rank))
     view = code.context.make_array(array.type)(code.context, code.builder, array.ir)
     check_space(code, view.data, "shared")
     pointer = Value(code, types.CPointer(array.type.dtype), view.data)
-    (remote,) = emit(code, "mapa.u64 %0, %1, %2;", pointer, _checked(code, rank), results=[pointer.type], pure=True)
+    (remote,) = emit(code, "mapa.u64 %0, %1, %2;", pointer, checked_rank(code, rank), results=[pointer.type], pure=True)
     view.data = remote.ir
     return Value(code, array.type, view._getvalue())
 
@@ -120,7 +120,7 @@ def store_async(array: Operand, index: Operand, values: Operand, barrier: Operan
         raise CompileError(f"cluster.store_async takes a barrier's uint32 address, not {barrier.type}.")
     rank.expect(types.Integer, "the rank")
     code = yield None
-    rank = _checked(code, rank)
+    rank = checked_rank(code, rank)
     addresses = (mapped(code, each, rank) for each in (place.shared(code, len(items) * bits // 8), barrier))
     width, operands = (f".v{len(items)}", vector(2, len(items))) if len(items) > 1 else ("", "%2")
     template = f"st.async.shared::cluster.mbarrier::complete_tx::bytes{width}.b{bits} [%0], {operands}, [%1];"
@@ -132,7 +132,7 @@ def mapped(code: Code, address: Value, rank: Value) -> Value:
     return emit(code, template, address, rank.to(types.uint32), results=[types.uint32], pure=True)[0]
 
 
-def _checked(code: Code, rank: Value) -> Value:
+def checked_rank(code: Code, rank: Value) -> Value:
     if rank.constant is not None and not 0 <= rank.constant < 16:
         raise CompileError(f"A cluster has at most 16 blocks, so none has the rank {rank.constant}.")
     unsigned = rank.to(types.uint32)
