@@ -8,6 +8,8 @@ __version__ = "0.1.0"
 # Names load on first use, so that the targets and the toolchain work without importing Numba.
 _NAMES_BY_MODULE = {
     "errors": (
+        "BundleError",
+        "CacheWarning",
         "CompileError",
         "CompilerWarning",
         "Error",
@@ -23,7 +25,9 @@ _NAMES_BY_MODULE = {
     "sources": ("CUSource",),
     "argtypes": ("Constant", "bfloat16", "float8_e4m3", "float8_e5m2", "tensor_map_type"),
     "runtime.tensor_map": ("TensorMap",),
-    "dispatcher": ("jit",),
+    "runtime.arrays": ("ArrayView",),
+    "runtime.device": ("current_device",),
+    "decorator": ("jit",),
     "building": ("compile",),
     "analysis": ("requirements",),
     "hooks": ("install", "uninstall"),

@@ -46,6 +46,7 @@ class LaunchNeeds:
     cluster: tuple[int, int, int] | None = None
     cooperative: bool = False
     carveout: int | None = None
+    max_registers: int | None = None  # holds again when PTX is finished for a later GPU
     nrt: bool = False
     debug: bool = False  # the kernel leaves an error code in `<entry>__errcode__`
     checks: bool = False

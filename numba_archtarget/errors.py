@@ -1,6 +1,8 @@
 """The errors and warnings of the package."""
 
 __all__ = [
+    "BundleError",
+    "CacheWarning",
     "CompileError",
     "CompilerWarning",
     "Error",
@@ -30,6 +32,14 @@ class LinkError(Error):
 
 class LaunchError(Error):
     """A kernel cannot be loaded or launched on this device, with these arguments or in this shape."""
+
+
+class BundleError(Error):
+    """A file is not a bundle of kernels that this release can read."""
+
+
+class CacheWarning(UserWarning):
+    """A kernel with `cache=True` works, but is not kept on disk."""
 
 
 class TargetWarning(UserWarning):

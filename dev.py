@@ -1,0 +1,91 @@
+"""Set up a virtual environment in the checkout, and run something in it. It needs nothing but Python 3.11 or later.
+
+python3 dev.py demo                  the demo
+python3 dev.py test [PYTEST ARGS]    the tests
+python3 dev.py lint                  ruff and mypy
+python3 dev.py toolchain-12          the tests of the toolchain, on CUDA 12.9
+python3 dev.py installs              the demo from a wheel and from a git URL, each installed outside the checkout
+python3 dev.py matrix                the tests on each supported Python, CUDA and NumPy
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+TOOLCHAIN_TESTS = ["tests/toolchain", "tests/test_building.py"]
+# The Python, the extra and the pins of each set. NumPy 2.5 needs Python 3.12.
+MATRIX = [
+    ("3.11", "cu12", ["numpy==2.4.*", "numba-cuda==0.30.4"]),
+    ("3.12", "cu13", ["numpy==2.5.*", "cuda-toolkit==13.0.*", "nvidia-nvjitlink==13.0.*"]),
+    ("3.13", "cu13", ["numpy==2.5.*"]),
+]
+
+
+def run(*command: object, folder: Path = ROOT) -> None:
+    if status := subprocess.run([*map(str, command)], cwd=folder, check=False).returncode:
+        sys.exit(status)
+
+
+def environment(folder: Path, *requirements: str, python: str = sys.executable) -> Path:
+    """The Python of a virtual environment with these requirements, installed anew when the project's change."""
+    interpreter = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    stamp, wanted = folder / "installed.txt", f"{requirements}\n{(ROOT / 'pyproject.toml').read_text()}"
+    if not (stamp.exists() and stamp.read_text() == wanted):
+        print(f"Installing into {folder}", flush=True)
+        run(python, "-m", "venv", folder)
+        run(interpreter, "-m", "pip", "install", "--quiet", *requirements)
+        stamp.write_text(wanted)
+    return interpreter
+
+
+def default_environment() -> Path:
+    return environment(ROOT / ".venv", "--editable", ".[cu13,test,lint]")
+
+
+def pytest(python: Path, *arguments: str) -> None:
+    run(python, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *arguments)
+
+
+def demo() -> None:
+    run(default_environment(), "-m", "numba_archtarget", "demo")
+
+
+def test(*arguments: str) -> None:
+    pytest(default_environment(), *arguments)
+
+
+def lint() -> None:
+    for tool in (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"]):
+        run(default_environment(), "-m", *tool)
+
+
+def toolchain_12() -> None:
+    pytest(environment(ROOT / ".venv-cu12", "--editable", ".[cu12,test]"), *TOOLCHAIN_TESTS)
+
+
+def installs() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        outside = Path(name)
+        run(default_environment(), "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", outside, ".")
+        sources = {"wheel": next(outside.glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+        for kind, url in sources.items():
+            python = environment(outside / kind, f"numba-archtarget[cu13] @ {url}")
+            run(python.with_name("numba-archtarget"), "demo", folder=outside)
+
+
+def matrix(*arguments: str) -> None:
+    for version, extra, pins in MATRIX:
+        python = shutil.which(f"python{version}") or sys.exit(f"The matrix needs python{version} on PATH.")
+        folder = ROOT / f".venv-{version}-{extra}"
+        pytest(environment(folder, "--editable", f".[{extra},test]", *pins, python=python), *arguments)
+
+
+if __name__ == "__main__":
+    commands = {each.__name__.replace("_", "-"): each for each in (demo, test, lint, toolchain_12, installs, matrix)}
+    if len(sys.argv) < 2 or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    commands[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,225 @@
+"""Python to NVVM IR for one target, with the list of what must be linked to it."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cuda import pathfinder
+from llvmlite import ir
+from numba.cuda import types
+
+from . import casts, features, lowering, nvvm
+from ._upstream import frontend, settings
+from ._upstream.lowered import ByValue, Lowered, entry_name, normalize_signature
+from .argtypes import TensorMapType
+from .binaries import Binary
+from .compiled import CompiledKernel, FeatureUse, LaunchNeeds, Location, Raise
+from .errors import CompileError, TargetError
+from .linker import Declaration
+from .options import Options
+from .target import Target
+from .variant import Compile, Variant
+
+_I32 = ir.IntType(32)
+_TENSOR_MAP_ALIGNMENT = 64
+_REGISTER_FILE, _MAX_REGISTERS, _REGISTER_STEP, _WARPGROUP_THREADS = 65536, 255, 8, 128
+_FAST_MATH = ("-ftz=1", "-fma=1", "-prec-div=0", "-prec-sqrt=0")
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A kernel or a device function as NVVM IR."""
+
+    target: Target
+    options: Options
+    lowered: Lowered
+    texts: list[str]
+    links: tuple[Any, ...]  # the user's inputs, and those of numba-cuda's that the code calls
+    declarations: tuple[Declaration, ...]
+    features: tuple[FeatureUse, ...]
+    needs: LaunchNeeds
+    entry: str | None  # None for a device function
+
+    @property
+    def raises(self) -> tuple[Raise, ...]:
+        return tuple(_raise(*exception) for exception in self.lowered.exceptions) if self.options.debug else ()
+
+    @functools.cached_property
+    def ptx(self) -> str:
+        return "\n".join(module.text.strip() for module in self.translate("ptx"))
+
+    def translate(self, output: str) -> list[Binary]:
+        """Its PTX or LTO-IR."""
+        flags = [f"-opt={3 if self.options.opt else 0}", *(_FAST_MATH if self.options.fastmath else ())]
+        groups = [self.texts]
+        if self.options.debug:
+            flags.append("-g")
+            if nvvm.supports_options([*flags, "-numba-debug"]):
+                flags.append("-numba-debug")
+            if output == "ptx":  # NVVM takes debug information from one module only
+                groups = [[text] for text in self.texts]
+        name = self.lowered.name
+        return [
+            nvvm.compile(
+                main,
+                self.target,
+                name=name,
+                modules=[(f"{name}: callee {number}", text) for number, text in enumerate(others, 1)],
+                libdevice=True,
+                output=output,
+                options=flags,
+            )
+            for main, *others in groups
+        ]
+
+
+class Build(NamedTuple):
+    """A compiled kernel, and what belongs to it that is not data."""
+
+    compiled: CompiledKernel
+    inputs: tuple[Any, ...]  # as the user gave them, with their callbacks
+    generated: Generated | None = None  # None after a cache hit
+
+
+def kernel(
+    function: Callable, argtypes: tuple, target: Target, reason: str, options: Options, abi_info: dict | None = None
+) -> Generated:
+    """`function` as a kernel. `reason` says in errors why the target is this one."""
+    if options.cluster and not target.provides("barrier.cluster"):
+        raise TargetError(
+            f"cluster={options.cluster} needs {features.needs('barrier.cluster')}, but {function.__name__} is being "
+            f"compiled for {target} ({reason})."
+        )
+    abi_info = {"abi_name": entry_name(function, argtypes), **(abi_info or {})}
+    lowered = _lower(function, argtypes, types.void, target, reason, options, abi_info=abi_info)
+    used = lowering.features_used(lowered.modules)
+    if options.cluster:
+        code = function.__code__
+        used = (FeatureUse("barrier.cluster", Location(code.co_filename, code.co_firstlineno)), *used)
+    bounds = _launch_bounds(options, used)
+    lowered.make_kernel(options.debug, bounds)
+    lowering.answer_entry_registers(lowered.modules, _entry_registers(bounds, options.max_registers), options.debug)
+    for axis, blocks in zip("xyz", options.cluster or (), strict=False):
+        _annotate(lowered.function, f"cluster_dim_{axis}", _I32(blocks))
+    _pass_tensor_maps_by_value(lowered, target)
+    return _finish(
+        lowered, target, options, used, lowering.lay_out_shared(lowered.modules, options.debug), lowered.function.name
+    )
+
+
+def device_function(
+    function: Callable, argtypes: tuple, return_type: Any, target: Target, reason: str, options: Options, **abi: Any
+) -> Generated:
+    """`function` as a device function for code outside Numba to call."""
+    lowered = _lower(function, argtypes, return_type, target, reason, options, **abi)
+    lowering.answer_entry_registers(lowered.modules, None, options.debug)
+    if lowering.lay_out_shared(lowered.modules, options.debug):
+        raise CompileError(
+            f"{function.__name__} allocates shared tiles or barriers, which are laid out for a whole kernel. "
+            "Compile the kernel that calls it."
+        )
+    return _finish(lowered, target, options, lowering.features_used(lowered.modules), 0, None)
+
+
+@contextlib.contextmanager
+def compiling(function: Callable, target: Target, reason: str, checks: bool = False) -> Iterator[None]:
+    """Within this, Numba compiles for `target`."""
+    compile_ = Compile(Variant(target, checks), function.__name__, reason)
+    with frontend.compiling(compile_), casts.enabled(), lowering.errors_located():
+        yield
+
+
+def argument_types(signature: Any) -> tuple:
+    """The argument types of a signature in any of Numba's forms."""
+    return tuple(normalize_signature(signature)[0])
+
+
+def _lower(
+    function: Callable, argtypes: tuple, return_type: Any, target: Target, reason: str, options: Options, **abi: Any
+) -> Lowered:
+    flags = {**vars(options), "link": (), "forceinline": abi.pop("forceinline", False)}
+    with compiling(function, target, reason, options.checks):
+        return Lowered(frontend.lower(function, argtypes, return_type, flags, **abi))
+
+
+def _finish(
+    lowered: Lowered, target: Target, options: Options, used: tuple[FeatureUse, ...], tile_bytes: int, entry: str | None
+) -> Generated:
+    prototypes = {f.name: f.ftype for module in lowered.modules for f in module.functions if f.is_declaration}
+    links = list(dict.fromkeys([*options.link, *sorted(lowered.links, key=_order)]))
+    nrt = any(name.startswith("NRT_") for name in prototypes) or any(getattr(each, "nrt", False) for each in links)
+    if nrt:
+        links.append(settings.NRT_SOURCE)
+    if settings.RESHAPE_FUNCTIONS & prototypes.keys():
+        links.append(settings.RESHAPE_SOURCE)
+    if lowered.cooperative:
+        links.append(pathfinder.find_static_lib("cudadevrt"))
+    needs = LaunchNeeds(
+        tile_bytes=tile_bytes,
+        threads=options.threads,
+        cluster=options.cluster,
+        cooperative=lowered.cooperative,
+        carveout=options.carveout,
+        max_registers=options.max_registers,
+        nrt=nrt,
+        debug=options.debug,
+        checks=options.checks,
+    )
+    declarations = tuple(_declarations(lowered, prototypes))
+    return Generated(target, options, lowered, lowered.texts(), tuple(links), declarations, used, needs, entry)
+
+
+def _order(linked: Any) -> tuple[str, str]:
+    """Numba keeps its links in a set. Sorting them makes the cubin the same from run to run."""
+    return (linked.name, str(linked.data)) if hasattr(linked, "data") else (str(linked), "")
+
+
+def _launch_bounds(options: Options, used: tuple[FeatureUse, ...]) -> tuple[int, ...] | None:
+    bounds = options.launch_bounds or ((options.threads,) if options.threads else None)
+    # ptxas keeps setmaxnreg only if it can work out the registers at entry, which takes a count of blocks.
+    if bounds and len(bounds) == 1 and any(use.feature == "setmaxnreg" for use in used):
+        return (*bounds, 1)
+    return bounds
+
+
+def _entry_registers(bounds: tuple[int, ...] | None, max_registers: int | None) -> int | None:
+    if not bounds:
+        return max_registers  # with launch bounds, ptxas ignores it
+    threads, blocks = (*bounds, 1)[:2]
+    resident_threads = -(-threads * blocks // _WARPGROUP_THREADS) * _WARPGROUP_THREADS
+    return min(_REGISTER_FILE // resident_threads, _MAX_REGISTERS) // _REGISTER_STEP * _REGISTER_STEP
+
+
+def _pass_tensor_maps_by_value(lowered: Lowered, target: Target) -> None:
+    kernel = lowered.function
+    positions = [span[0] for argtype, span in lowered.flat_arguments() if isinstance(argtype, TensorMapType)]
+    for position in positions:
+        argument = kernel.args[position]
+        # NVVM reads LLVM 7 up to sm_90a and a later dialect from sm_100 on, and each refuses the other's spelling.
+        spelling = "byval" if target.major < 10 else f"byval({argument.type.pointee})"
+        argument.attributes = ByValue(spelling, _TENSOR_MAP_ALIGNMENT)
+    if positions:
+        _annotate(kernel, "grid_constant", kernel.module.add_metadata([_I32(at + 1) for at in positions]))
+
+
+def _annotate(kernel: ir.Function, name: str, value: ir.Value) -> None:
+    module = kernel.module
+    module.add_named_metadata("nvvm.annotations", [kernel, ir.MetaDataString(module, name), value])
+
+
+def _declarations(lowered: Lowered, prototypes: dict[str, ir.FunctionType]) -> Iterator[Declaration]:
+    for call in {call.symbol: call for call in lowered.external_calls()}.values():
+        if prototype := prototypes.get(call.symbol):
+            signature = re.sub(r"^\((.*?),?\) -> (.*)$", r"\2(\1)", str(call.signature))
+            origin = f'declare_device("{call.symbol}", "{signature}"), called at "{call.file}", line {call.line}'
+            result, *parameters = (lowered.size_in_bits(each) for each in (prototype.return_type, *prototype.args))
+            yield Declaration(call.symbol, result, tuple(parameters), origin)
+
+
+def _raise(kind: type | None, arguments: tuple | None, place: tuple | None) -> Raise:
+    kind = kind or RuntimeError  # a bare `raise`
+    function, location = (place[0], Location(*place[1:])) if place else (None, None)
+    return Raise(kind.__module__, kind.__qualname__, arguments or (), function, location)

@@ -1,0 +1,35 @@
+"""A pytest plugin that lets numba-cuda's own tests run from its wheel, and records how each ended."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy
+import pytest
+
+if not hasattr(numpy, "row_stack"):
+    numpy.row_stack = numpy.vstack  # without it, stock compiles nothing on NumPy 2.5
+
+if os.environ["STOCK_SUITE_SIDE"] == "installed":
+    import numba_archtarget
+
+    numba_archtarget.install()
+
+outcomes = {}
+
+
+@pytest.fixture(scope="class")
+def initialize_from_pytest_config(request):
+    """The suite asks for this, and the wheel lacks it."""
+    request.cls._dump_failed_filechecks = False
+
+
+def pytest_runtest_logreport(report):
+    test = report.nodeid.rpartition("tests/")[2]
+    if outcomes.get(test, ("passed",))[0] == "passed":
+        outcomes[test] = report.outcome, report.longreprtext[-3000:]
+
+
+def pytest_sessionfinish(session):
+    if not hasattr(session.config, "workerinput"):
+        Path(os.environ["STOCK_SUITE_RESULT"]).write_text(json.dumps(outcomes))
