@@ -1,0 +1,100 @@
+"""`cache=True`: a kernel from the disk cache, or built and put there."""
+
+import dataclasses
+import json
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from . import bundle
+from .cache import FOLDER_VARIABLE, Cache
+from .codegen import Build
+from .compiled import FeatureUse
+from .errors import BundleError, CacheWarning
+from .fingerprint import KernelKey, UncacheableError, links
+from .options import Options
+from .target import Target
+
+
+def load_or_build(
+    function: Callable, argtypes: tuple, target: Target, options: Options, build: Callable[[], Build]
+) -> Build:
+    """What `build` gives, without calling it if an earlier call was stored."""
+    cache = Cache.from_environment()
+    try:
+        key = KernelKey(function, argtypes, target, options)
+    except UncacheableError as reason:
+        warn_not_cached(function, reason)
+        return build()
+    stored = cache.read(key.digest)
+    if stored and (hit := _decode(stored, key)):
+        return hit
+    key.forget_compiled()
+    built = build()
+    try:
+        store(cache, key.digest, _encode(built, key))
+    except UncacheableError as reason:
+        warn_not_cached(function, reason)
+    return built
+
+
+def store(cache: Cache, digest: str, payload: bytes) -> None:
+    """Write an entry. A folder that does not take it costs only a warning."""
+    try:
+        cache.write(digest, payload)
+    except OSError as error:
+        warnings.warn(
+            f"The cache in {cache.folder} cannot be written: {error.strerror or error}. "
+            f"Make room there, or set {FOLDER_VARIABLE} to another folder.",
+            CacheWarning,
+            stacklevel=1,
+        )
+
+
+def warn_not_cached(function: Any, reason: UncacheableError) -> None:
+    code = function.__code__
+    message = f"{function.__qualname__} is not cached on disk: {reason}."
+    warnings.warn_explicit(message, CacheWarning, code.co_filename, code.co_firstlineno)
+
+
+def _encode(built: Build, key: KernelKey) -> bytes:
+    """One line of JSON that ties the kernel to this process's objects and files, and then a bundle of it."""
+    assert built.generated is not None
+    lowered = built.generated.lowered
+    if lowered.captured:
+        raise UncacheableError("its code holds the address of a device array. Pass the array as an argument")
+    if lowered.metadata.get("launch_config_sensitive"):
+        raise UncacheableError("an extension makes its code depend on the launch configuration")
+    if any(links.identify(link.given).digest != link.digest for link in key.links):
+        raise UncacheableError("a linked source changed while it was being compiled")
+    known = [link.given for link in key.links]
+    for given in built.inputs:
+        if given not in known and not links.follows_from_the_key(given):
+            raise UncacheableError(
+                f"{getattr(given, 'name', given)} is linked only while the kernel is compiled, so a later process "
+                "would not see it change. Declare it at the top of the module, or pass it in link="
+            )
+    places = {place: index for index, place in enumerate(key.places)} if built.compiled.features else {}
+    ties = {
+        "inputs": [known.index(given) for given in built.inputs if given in known],
+        "places": [places.get(use.location) for use in built.compiled.features],
+    }
+    try:
+        return json.dumps(ties).encode() + b"\n" + bundle.pack([built.compiled])
+    except BundleError as error:
+        raise UncacheableError("it is larger than an entry may be") from error
+
+
+def _decode(payload: bytes, key: KernelKey) -> Build | None:
+    line, _, packed = payload.partition(b"\n")
+    try:
+        ties = json.loads(line)
+        (compiled,) = bundle.unpack(packed, "the entry")
+        inputs = tuple(key.links[index].given for index in ties["inputs"])
+        features = tuple(
+            use if index is None else FeatureUse(use.feature, key.places[index])
+            for use, index in zip(compiled.features, ties["places"], strict=True)
+        )
+    except (BundleError, LookupError, RecursionError, TypeError, ValueError):
+        return None
+    return Build(dataclasses.replace(compiled, features=features, from_cache=True), inputs)
