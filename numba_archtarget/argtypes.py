@@ -10,6 +10,7 @@ from numba.cuda import types
 from numba.cuda.extending import core_models as models
 from numba.cuda.extending import intrinsic, overload, register_model
 from numba.cuda.np import numpy_support
+from numba.cuda.typeconv import Conversion
 
 from . import elements
 from .elements import Element
@@ -24,6 +25,14 @@ class Float8(types.Number):
     """An 8-bit float. It is a format for storage: compute in a wider type."""
 
     bitwidth = 8
+
+    def can_convert_to(self, typingctx: Any, other: types.Type) -> Conversion | None:
+        if isinstance(other, types.Float) and other.bitwidth >= 32:
+            return Conversion.safe
+        return Conversion.unsafe if isinstance(other, Float8) else self.can_convert_from(typingctx, other)
+
+    def can_convert_from(self, typingctx: Any, other: types.Type) -> Conversion | None:
+        return Conversion.unsafe if isinstance(other, types.Float | types.Integer) or other == bfloat16 else None
 
     def unify(self, typingctx: Any, other: types.Type) -> None:
         """Numba would ask NumPy, which has no such type."""

@@ -1,5 +1,6 @@
 """The layout of a kernel's arguments as plain data, which is all that a launch needs to know of their types."""
 
+import contextlib
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -55,7 +56,10 @@ class Parameter:
         members = tuple(map(cls.from_json, plain.get("members", ())))
         parameter = cls(**{**plain, "box": tuple(plain.get("box", ())), "members": members})
         values = [(getattr(parameter, field.name), type(field.default)) for field in fields(cls)[1:]]
-        if not all(type(value) is expected for value, expected in [*values, *((n, int) for n in parameter.box)]):
+        values += [(length, int) for length in parameter.box]
+        if any(type(value) is not expected for value, expected in values) or (
+            parameter.kind == "enum" and len(members) != 1
+        ):
             raise TypeError(f"not the layout of a kernel's argument: {plain!r:.200}")
         return parameter
 
@@ -104,10 +108,10 @@ def constant_text(value: Any) -> str:
         return repr(value)
     if function := getattr(value, "py_func", None):
         return f"{function.__module__}.{function.__qualname__}"
-    try:
-        return elements.of(value).name
-    except TypeError:
-        raise TypeError(
-            f"A {type(value).__name__} cannot be a Constant argument. Constants are numbers, booleans, strings, None, "
-            "enum members, element types, device functions, and tuples of these."
-        ) from None
+    if not isinstance(value, type) or issubclass(value, np.generic):
+        with contextlib.suppress(TypeError):
+            return elements.of(value).name
+    raise TypeError(
+        f"A {type(value).__name__} cannot be a Constant argument. Constants are numbers, booleans, strings, None, "
+        "enum members, element types, device functions, and tuples of these."
+    )

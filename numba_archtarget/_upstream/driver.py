@@ -1,13 +1,15 @@
 """What numba-cuda keeps for each context: its modules, NRT's memory system, and host arrays on their way."""
 
 import os
+import warnings
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from cuda.core import ObjectCode
 from cuda.core._utils.cuda_utils import CUDAError
 from numba import cuda
-from numba.cuda.core import config
+from numba.cuda.args import ArgHint, wrap_arg
+from numba.cuda.core import config, errors
 
 __all__ = ["CUDAError"]  # what stock's launches raise, and so what programs catch
 
@@ -20,10 +22,9 @@ def per_thread_default_stream() -> bool:
     return os.environ.get("CUDA_PYTHON_CUDA_PER_THREAD_DEFAULT_STREAM", "0") not in ("", "0")
 
 
-def modules_of_context(handle: int, device: int) -> MutableMapping[Any, Any] | None:
-    """The table that `cuda.close()` and `Context.reset()` empty, or None for a context that Numba cannot use."""
-    context = cuda.gpus[device].get_primary_context()
-    return context.modules if int(context.handle) == handle else None
+def modules_of_current_context() -> MutableMapping[Any, Any]:
+    """The table that `cuda.close()` and `Context.reset()` empty. Numba has one for primary contexts only."""
+    return cuda.current_context().modules
 
 
 def nrt_statistics_wanted() -> bool:
@@ -58,19 +59,18 @@ def stage(value: Any, stream: Any, afterwards: list[Callable[[], object]]) -> tu
 
     The strides are None for C order. The copy back is added to `afterwards`.
     """
-    from numba.cuda.args import wrap_arg
-
     staged = wrap_arg(value).to_device(afterwards, stream)
     afterwards.append(lambda: staged)
     return staged.ptr or 0, tuple(staged.shape), staged._layout.strides_in_bytes, staged.dtype.itemsize
 
 
-def is_device_memory(value: Any) -> bool:
-    return getattr(value, "__cuda_memory__", False)
+def warn_of_host_array() -> None:
+    if config.CUDA_WARN_ON_IMPLICIT_COPY and not config.DISABLE_PERFORMANCE_WARNINGS:
+        # Programs filter this warning by stock's words.
+        words = "Host array used in CUDA kernel will incur copy overhead to/from device."
+        warnings.warn(errors.NumbaPerformanceWarning(words), stacklevel=2)
 
 
 def hint_of(value: Any) -> tuple[type | None, Any]:
     """`cuda.In`, `cuda.Out` or `cuda.InOut` if one wraps the value, and the bare value."""
-    from numba.cuda.args import ArgHint
-
     return (type(value), value.value) if isinstance(value, ArgHint) else (None, value)

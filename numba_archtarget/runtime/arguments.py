@@ -10,7 +10,7 @@ from cuda.core import Buffer
 from cuda.core.utils import StridedMemoryView
 
 from .. import argtypes, elements
-from .._upstream.driver import hint_of, is_device_memory
+from .._upstream.driver import hint_of
 from ..errors import LaunchError
 from ..parameters import Parameter, constant_text
 from . import streams
@@ -49,7 +49,7 @@ def is_on_host(value: Any) -> bool:
     if isinstance(value, tuple):
         return any(map(is_on_host, value))
     bare = hint_of(value.value if isinstance(value, Typed) else value)[1]
-    return isinstance(bare, np.ndarray | np.void) and not is_device_memory(bare)
+    return library_of(bare) == "numpy" or isinstance(bare, np.void)
 
 
 def _each(convert: Callable[[Any], Any], value: Any) -> Any:
@@ -60,7 +60,7 @@ def _each(convert: Callable[[Any], Any], value: Any) -> Any:
 
 def _view_if_known(value: Any) -> Any:
     bare = hint_of(value)[1]
-    library = library_of(type(bare))
+    library = library_of(bare)
     if library in ("torch", "cupy"):
         return ArrayView.of(bare)
     if (library or isinstance(bare, np.generic)) and _is_float8(getattr(bare, "dtype", None)):
@@ -75,7 +75,7 @@ def _is_float8(dtype: Any) -> bool:
 
 def _view_if_dlpack(value: Any, stream: int) -> Any:
     bare = hint_of(value)[1]
-    if library_of(type(bare)) == "dlpack" and not isinstance(bare, Buffer | StridedMemoryView):
+    if library_of(bare) == "dlpack" and not isinstance(bare, Buffer | StridedMemoryView):
         return ArrayView.of(bare, stream)
     return value
 
@@ -94,7 +94,7 @@ def parameter_of(value: Any) -> Parameter:
     if isinstance(value, int | float | complex | np.generic) or type(value).__name__ == "DeviceRecord":
         dtype = value.dtype if hasattr(value, "dtype") else np.asarray(value).dtype
         return Parameter("record" if dtype.fields else "scalar", elements.of(dtype).name)
-    if library_of(type(value)) or hasattr(value, "__cuda_array_interface__"):
+    if library_of(value) or hasattr(value, "__cuda_array_interface__"):
         return ArrayView.of(value).parameter
     return Parameter("opaque", text=type(value).__name__)
 

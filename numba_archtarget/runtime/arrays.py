@@ -41,7 +41,7 @@ class ArrayView:
 
         A DLPack producer makes `stream`, or the default stream, wait until the array is ready. Nothing else waits.
         """
-        library = library_of(type(array))
+        library = library_of(array)
         if library == "torch":
             return _view_tensor(array)
         if library == "view":
@@ -99,9 +99,14 @@ class ArrayView:
         return types.Array(dtype, self.ndim, layout_of(self.shape, self.strides, self.itemsize), readonly=self.readonly)
 
 
+def library_of(value: Any) -> str | None:
+    """How an array is read, where its class alone says so."""
+    kind: Any = type(value)
+    return _library_of_class(kind)
+
+
 @functools.lru_cache(maxsize=256)
-def library_of(kind: type) -> str | None:
-    """How instances of a class are read, where the class alone says so."""
+def _library_of_class(kind: Any) -> str | None:
     if issubclass(kind, ArrayView):
         return "view"
     for library, name in (("torch", "Tensor"), ("cupy", "ndarray")):

@@ -8,7 +8,7 @@ from typing import Any
 from cuda.bindings import driver as cu
 from cuda.core import ObjectCode
 
-from .._upstream.driver import CUDAError, modules_of_context
+from .._upstream.driver import CUDAError, modules_of_current_context
 from ..compiled import CompiledKernel
 from ..errors import LaunchError
 from . import driver
@@ -54,8 +54,8 @@ class Function:
         if compiled.needs.carveout is not None:
             self.set_attribute("PREFERRED_SHARED_MEMORY_CARVEOUT", compiled.needs.carveout)
 
-        managed = modules_of_context(int(driver.call(cu.cuCtxGetCurrent)), self.device.index)
-        table, key = _foreign_modules if managed is None else managed, object()
+        table = modules_of_current_context() if _in_primary_context(self.device.index) else _foreign_modules
+        key = object()
         table[key] = module
         self._module = weakref.proxy(module)
         weakref.finalize(module, _unload, weakref.ref(self), module.code, teardown)
@@ -78,6 +78,15 @@ class Function:
 
     def blocks_per_sm(self, threads: int, dynamic_bytes: int) -> int:
         return driver.call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, self.handle, threads, dynamic_bytes)
+
+
+def _in_primary_context(device: int) -> bool:
+    _, active = driver.call(cu.cuDevicePrimaryCtxGetState, device)
+    if not active:  # retaining it would create it
+        return False
+    primary = int(driver.call(cu.cuDevicePrimaryCtxRetain, device))
+    driver.call(cu.cuDevicePrimaryCtxRelease, device)
+    return primary == int(driver.call(cu.cuCtxGetCurrent))
 
 
 def _attribute(name: str) -> Any:

@@ -4,6 +4,7 @@ import ctypes
 import math
 import operator
 import struct
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from .. import argtypes, elements
 from .._upstream import driver as stock
 from ..errors import LaunchError
 from ..parameters import Parameter
+from . import driver
 from .arguments import Typed, parameter_of
 from .arrays import ArrayView, c_strides, library_of
 from .shapes import CONFIG
@@ -99,24 +101,36 @@ class Packing:
     def _locate(self, value: Any) -> tuple[int, Sequence[int], Sequence[int], int]:
         """The address, shape, strides and item size of an array or record, once it is on the device."""
         hint, bare = stock.hint_of(value)
-        library = library_of(type(bare))
+        library = library_of(bare)
         if library in ("view", "numba", "torch", "cupy"):
             view = ArrayView.of(bare)
             self._check_reachable(view)
             return view.address, view.shape, view.strides, view.itemsize
-        if library == "numpy" and not stock.is_device_memory(bare):
-            return self._stage_host_array(bare, hint or cuda.InOut)
+        if library == "numpy" and hint in (None, cuda.In, cuda.Out, cuda.InOut):
+            return self._stage_host_array(bare, hint)
         address, shape, strides, itemsize = stock.stage(value, Stream.from_handle(self._stream), self.afterwards)
         return address, shape, strides or c_strides(shape, itemsize), itemsize
 
-    def _stage_host_array(self, array: np.ndarray, hint: type) -> tuple[int, Sequence[int], Sequence[int], int]:
-        """Stock copies a host array as one run of bytes, which is right for any type once the array is one."""
+    def _stage_host_array(self, array: np.ndarray, hint: Any) -> tuple[int, Sequence[int], Sequence[int], int]:
+        """Stock's own staging takes no gaps between elements, no narrow floats and no stream but the default."""
         dense = array if array.flags.forc else np.ascontiguousarray(array)
-        hint = hint if array.flags.writeable else cuda.In
-        run = np.asarray(dense).reshape(-1, order="A").view(np.uint8)
-        address = stock.stage(hint(run), Stream.from_handle(self._stream), self.afterwards)[0] if run.size else 0
-        if dense is not array and hint is not cuda.In:
-            self.afterwards.append(lambda: np.copyto(array, dense))
+        if not dense.nbytes:
+            return 0, dense.shape, dense.strides, dense.itemsize
+        stream, host = self._stream, dense.ctypes.data
+        address = int(driver.call(cu.cuMemAllocAsync, dense.nbytes, stream))
+        weakref.finalize(self, cu.cuMemFreeAsync, address, stream)
+        if hint is not cuda.Out:
+            stock.warn_of_host_array()
+            driver.call(cu.cuMemcpyHtoDAsync, address, host, dense.nbytes, stream)
+
+        def copy_back() -> None:
+            if hint is not cuda.In and array.flags.writeable:
+                driver.call(cu.cuMemcpyDtoHAsync, host, address, dense.nbytes, stream)
+                driver.call(cu.cuStreamSynchronize, stream)
+                if dense is not array:
+                    np.copyto(array, dense)
+
+        self.afterwards.append(copy_back)
         return address, dense.shape, dense.strides, dense.itemsize
 
     def _check_reachable(self, view: ArrayView) -> None:

@@ -103,6 +103,9 @@ class _Writer:
         elif parameter.kind == "constant":
             by_text = isinstance(value, float | np.floating)  # -0.0 equals 0.0, and NaN nothing
             self.miss_if(f"repr({a}) != {repr(value)!r}" if by_text else f"{a} != {self.name(value)}")
+        elif parameter.kind == "enum":
+            self.tests.append(f"{a}_value = {a}.value")
+            self.argument(f"{a}_value", parameter.members[0], value.value)
         elif parameter.kind == "array":
             self._array(a, parameter, value)
         elif parameter.kind in ("scalar", "pointer"):
@@ -132,7 +135,7 @@ class _Writer:
         self.put(("Q" if isinstance(value, np.uint64) else "q") if "int" in name else code, a)
 
     def _array(self, a: str, parameter: Parameter, value: Any) -> None:
-        library = library_of(type(value))
+        library = library_of(value)
         if library not in _ARRAYS:
             raise _NoRoute
         view = ArrayView.of(value)

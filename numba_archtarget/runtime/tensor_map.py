@@ -80,6 +80,11 @@ def _parameter(kind: str, element: str, box: tuple[int, ...], swizzle: int) -> P
     return Parameter(kind, element, box=box, swizzle=swizzle)
 
 
+@functools.cache
+def _numba_type(parameter: Parameter) -> argtypes.TensorMapType:
+    return argtypes.tensor_map_type(parameter.element, parameter.box, parameter.swizzle)
+
+
 @functools.lru_cache(maxsize=1024)
 def _encoder(
     element: Element,
@@ -189,7 +194,7 @@ class TensorMap:
 
     @property
     def _numba_type_(self) -> argtypes.TensorMapType:
-        return argtypes.tensor_map_type(self.dtype, self.box, self.swizzle)
+        return _numba_type(self.parameter)
 
     def __repr__(self) -> str:
         return f"TensorMap({self.dtype}{list(self.shape)} at {self.address:#x}, box={self.box}, swizzle={self.swizzle})"
@@ -214,4 +219,4 @@ class TensorMapArray:
 
     @property
     def _numba_type_(self) -> argtypes.TensorMapArrayType:
-        return argtypes.tensor_map_type(self.parameter.element, self.parameter.box, self.parameter.swizzle)[:]
+        return _numba_type(self.parameter)[:]
