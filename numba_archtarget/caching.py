@@ -10,7 +10,7 @@ from . import bundle
 from .cache import FOLDER_VARIABLE, Cache
 from .codegen import Build
 from .compiled import FeatureUse
-from .errors import BundleError, CacheWarning
+from .errors import BundleError, CacheWarning, PerformanceWarning
 from .fingerprint import KernelKey, UncacheableError, links
 from .options import Options
 from .target import Target
@@ -28,6 +28,8 @@ def load_or_build(
         return build()
     stored = cache.read(key.digest)
     if stored and (hit := _decode(stored, key)):
+        for advisory in hit.compiled.advisories:
+            warnings.warn(f"{hit.compiled.name}: {advisory}", PerformanceWarning, stacklevel=2)
         return hit
     key.forget_compiled()
     built = build()

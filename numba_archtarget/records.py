@@ -18,7 +18,7 @@ _PLAIN = ("name", "entry", "parameters", "needs", "resources", "features", "rais
 _INTEGERS = range(-1, 1 << 31)
 _MAX_DIMENSIONS = 64  # NumPy's limit
 
-_hints = functools.cache(typing.get_type_hints)
+_hints: Any = functools.cache(typing.get_type_hints)
 
 
 def to_record(kernel: CompiledKernel, store: Callable[[Binary], str]) -> dict[str, Any]:

@@ -122,10 +122,11 @@ class Bundle(Launcher):
         allowed = [kernel for kernel in self.kernels if not forced or forced.target.includes(kernel.target)]
         if fitting := bundle.best(allowed, (major, minor)):
             return fitting
+        lacking = forced.target if forced else Target(major, minor)
         limit = f" within {forced.target} ({forced.reason})" if forced else ""
         raise LaunchError(
             f"{self._origin} has no code for a device of compute capability {major}.{minor}{limit}. It holds "
-            f"{bundle.contents(self.kernels)}. Export it again with {forced.target if forced else Target(major, minor)} "
+            f"{bundle.contents(self.kernels)}. Export it again with {lacking} "
             "or a lower baseline target among its targets."
         )
 

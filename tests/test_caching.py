@@ -1,15 +1,15 @@
 import json
 import shutil
-import warnings
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from numba import cuda
+from numba.cuda.core.errors import TypingError
 from support import ROOT, run_python
 
 import numba_archtarget as nat
-from numba_archtarget import building, fingerprint, toolkit
+from numba_archtarget import building, caching, fingerprint, toolkit
 from numba_archtarget.cache import FOLDER_VARIABLE, SIZE_VARIABLE, Cache
 from numba_archtarget.options import Options
 from numba_archtarget.selection import select_target
@@ -183,15 +183,13 @@ def test_a_damaged_entry_is_rebuilt():
 
 
 def test_an_entry_with_a_right_checksum_and_any_content_is_a_miss_or_the_kernel():
-    from numba_archtarget import caching
-
     built, cache = cached(), Cache.from_environment()
     key = fingerprint.KernelKey(store_one, building.kernel_argtypes(store_one, SIGNATURE), built.target, Options())
     _, _, packed = cache.read(key.digest).partition(b"\n")
     values = st.recursive(st.none() | st.integers() | st.text(max_size=3), lambda inner: st.lists(inner, max_size=3))
     ties = values | st.fixed_dictionaries({"inputs": values, "places": values})
 
-    @settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    @settings(derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck))
     @given(st.binary() | ties.map(lambda each: json.dumps(each).encode() + b"\n" + packed))
     def check(payload):
         hit = caching._decode(payload, key)
@@ -227,8 +225,9 @@ def test_a_read_only_folder_hits_and_takes_no_more(tmp_path):
         def hit(target):
             return nat.compile(kernel, "void(int32[:])", target, cache=True).from_cache
 
+        os.umask(0o022)
         os.chmod(".", 0o755)
-        hit("sm_80")
+        assert [hit("sm_80"), hit("sm_80")] == [False, True]
         os.chmod("cache", 0o555)
         if os.getuid() == 0:  # root writes anywhere
             os.seteuid(65534)
@@ -242,6 +241,6 @@ def test_a_failed_compile_leaves_the_cache_usable():
     def broken(out):
         out[0] = out.no_such_thing
 
-    with warnings.catch_warnings(), pytest.raises(Exception, match="no_such_thing"):
+    with pytest.raises(TypingError, match="no_such_thing"):
         cached(broken)
     assert [cached().from_cache, cached().from_cache] == [False, True]

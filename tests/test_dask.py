@@ -1,5 +1,6 @@
 """A real cluster on the loopback address, whose two workers force different targets and share one cache folder."""
 
+import cffi
 import numpy as np
 import pytest
 from numba import cuda
@@ -42,16 +43,17 @@ def cluster(tmp_path_factory):
 
 def make_kernel(offset):
     """Everything is local, so that it travels by value, as a notebook's or a script's kernel does."""
-    source = nat.CUSource('extern "C" __device__ int f() { return __CUDA_ARCH__ + N; }', defines={"N": offset})
-    architecture = cuda.declare_device("f", "int32()", link=source, abi="c")
+    source = nat.CUSource('extern "C" __device__ int f(int*) { return __CUDA_ARCH__ + N; }', defines={"N": offset})
+    architecture = cuda.declare_device("f", "int32(CPointer(int32))", link=source, abi="c")
+    ffi, same = cffi.FFI(), nat.asm("mov.b32 %0, %1;", "int32(int32)")
 
     @nat.jit(device=True)
-    def callee():
-        return architecture()
+    def callee(out):
+        return same(architecture(ffi.from_buffer(out)))
 
     @nat.jit(cache=True)
     def kernel(out):
-        out[0] = callee()
+        out[0] = callee(out)
 
     return kernel
 

@@ -13,17 +13,21 @@ from numba.cuda import extending, types
 from numba.cuda.compiler import ExternFunction
 from numba.cuda.core import config
 from numba.cuda.core.compiler_lock import global_compiler_lock
-from numba.cuda.descriptor import cuda_target
+from numba.cuda.datamodel.manager import DataModelManager
+from numba.cuda.descriptor import CUDATarget
 from numba.cuda.dispatcher import CUDADispatcher
+from numba.cuda.target import CUDATargetContext, CUDATypingContext
 from numba.cuda.typing import templates
 
-from . import frontend
+from . import declarations, frontend
 
 compiler_lock = global_compiler_lock
 
 _DISPATCHERS = (CUDADispatcher, cpu_dispatcher.Dispatcher)
 _INTRINSICS = (extending._Intrinsic, cpu_extending._Intrinsic)
 _SIGNATURES = (templates.Signature, cpu_templates.Signature)
+# What these hold is registered, and gets into the key that way.
+_TABLES = (CUDATarget, CUDATargetContext, CUDATypingContext, DataModelManager)
 # The options of a callee that reach its code. `link` is told apart, since its paths stand for their contents.
 _CALLEE_OPTIONS = ("debug", "lineinfo", "opt", "fastmath", "inline", "forceinline", "target")
 _SETTINGS = ("CUDA_ENABLE_NRT", "CUDA_NRT_STATS", "DEBUG_NRT", "DEBUG_JIT", "BOUNDSCHECK", "EXTEND_VARIABLE_LIFETIMES")
@@ -61,8 +65,10 @@ def ingredients(value: Any) -> Ingredients | None:
         )
     if isinstance(value, _INTRINSICS):
         return Ingredients(("intrinsic", value._name, value._defn, value._prefer_literal, value._ctor_kwargs))
-    if isinstance(value, ExternFunction):
-        return _declared(value)
+    if isinstance(value, ExternFunction) and (call := declarations.declared(value)):
+        return Ingredients(("extern", call.name, call.signature, call.cooperative, call.abi), links=call.links)
+    if isinstance(value, _TABLES):
+        return Ingredients((type(value),))
     if isinstance(value, _SIGNATURES):
         return Ingredients(("signature", value.return_type, value.args, value.recvr))
     if isinstance(value, types.Omitted):  # Numba's key for these is an address
@@ -76,13 +82,6 @@ def ingredients(value: Any) -> Ingredients | None:
     if isinstance(value, ir.Constant):
         return Ingredients(("llvm", value.type, value.constant))
     return None
-
-
-def _declared(function: ExternFunction) -> Ingredients:
-    ((_, call),) = cuda_target.target_context._defns[function].versions
-    (library,), (descriptor,) = call.libs, call.__defaults__
-    values = ("extern", function.name, function.sig, type(descriptor.call_conv), library.use_cooperative)
-    return Ingredients(values, links=tuple(library._linking_files))
 
 
 def forget_compiled(values: Iterable[Any], codes: Iterable[CodeType]) -> None:

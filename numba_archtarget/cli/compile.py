@@ -64,18 +64,17 @@ def _python(
 ) -> list[_Result]:
     kernel = _kernel_file.load(file, name, targets[0] if targets else None)
     signatures = arguments.signature or _kernel_file.declared_signatures(kernel)
-    options = {option: True for option in ("cache", "lineinfo") if getattr(arguments, option)}
+    options: dict[str, Any] = {option: True for option in ("cache", "lineinfo") if getattr(arguments, option)}
     with _kernel_file.mistakes_in_words(file):
         *_, own = building.prepare(kernel, signatures[0], {})
-        options["link"] = [*own.link, *arguments.link]  # type: ignore[assignment]
+        options["link"] = [*own.link, *arguments.link]
         if kind == "zip":
             targets = targets or [building.compile(kernel, signatures[0], **options).target]
             shipping.export(kernel, signatures, targets, arguments.output, **options)
             compiled = list(shipping.Bundle(Path(arguments.output).read_bytes(), arguments.output).kernels)
         else:
-            compiled = [
-                building.compile(kernel, each, target, **options) for target in targets or [None] for each in signatures
-            ]
+            named: list[Any] = targets or [None]
+            compiled = [building.compile(kernel, each, target, **options) for target in named for each in signatures]
     return list(map(_kernel_result, compiled))
 
 

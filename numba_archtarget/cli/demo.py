@@ -75,8 +75,8 @@ def _check_product(kernels: ModuleType, random: np.random.Generator) -> None:
     )
     out = cuda.to_device(np.full((kernels.M, kernels.N), np.nan, np.float32))
     kernels.tile_product[1, 128](cuda.to_device(a.astype(np.uint16)), cuda.to_device(b.astype(np.uint16)), out)
-    a, b = ((bits << 16).view(np.float32).astype(np.float64) for bits in (a, b))
-    error = np.abs(out.copy_to_host() - a @ b.T).max()
+    left, right = ((bits << 16).view(np.float32).astype(np.float64) for bits in (a, b))
+    error = np.abs(out.copy_to_host() - left @ right.T).max()
     if not error < _TOLERANCE:
         raise Error(f"The wgmma product differs from NumPy's by up to {error}.")
     print(f"    wgmma: OK. The product matches NumPy's to {error:.1e}.")

@@ -72,7 +72,8 @@ def mismatches(versions: dict[str, Version]) -> tuple[list[str], list[str]]:
     nvrtc, linker, driver = map(versions.get, ("nvrtc", "nvJitLink", "driver"))
     if nvrtc and linker and linker < nvrtc:
         problems.append(
-            f"nvJitLink {_dotted(linker)} is older than NVRTC {_dotted(nvrtc)}, and cannot read its output. {_REINSTALL}"
+            f"nvJitLink {_dotted(linker)} is older than NVRTC {_dotted(nvrtc)}, and cannot read its output. "
+            f"{_REINSTALL}"
         )
     if linker and driver and driver[0] < linker[0]:
         problems.append(

@@ -10,7 +10,11 @@ PINNED_PACKAGES = ("numba", "numba_cuda", "llvmlite", "numpy", "cffi", "ml_dtype
 
 # The parts of the standard library whose results depend on their arguments alone.
 _PURE_MODULES = frozenset(
-    ["__future__", "_abc", "_cffi_backend", "_collections", "_contextvars", "_ctypes", "_functools", "_operator", "_struct", "_typing", "_warnings", "abc", "bisect", "builtins", "cmath", "collections", "contextlib", "copy", "copyreg", "ctypes", "dataclasses", "enum", "fractions", "functools", "inspect", "itertools", "math", "numbers", "operator", "re", "reprlib", "string", "struct", "textwrap", "types", "typing", "warnings"]
+    """
+    __future__ _abc _cffi_backend _collections _contextvars _ctypes _functools _operator _struct _typing _warnings abc
+    bisect builtins cmath collections contextlib copy copyreg ctypes dataclasses enum fractions functools inspect
+    itertools math numbers operator re reprlib string struct textwrap types typing warnings
+    """.split()  # noqa: SIM905
 )
 # What reaches, from those, for a file, a random number, or a namespace that no bytecode names.
 _IMPURE = frozenset(

@@ -36,7 +36,11 @@ _ATOMS: dict[type, Any] = {
 }
 # What Python and Numba write into a class or a module for themselves.
 _BOOKKEEPING = ingredients.MEMO_ATTRIBUTES | frozenset(
-    ["__abstractmethods__", "__annotate_func__", "__annotations__", "__builtins__", "__cached__", "__dataclass_fields__", "__dataclass_params__", "__dict__", "__doc__", "__file__", "__firstlineno__", "__loader__", "__module__", "__name__", "__orig_bases__", "__package__", "__parameters__", "__path__", "__slotnames__", "__spec__", "__warningregistry__", "__weakref__", "_abc_impl"]
+    """
+    __abstractmethods__ __annotate_func__ __annotations__ __builtins__ __cached__ __dataclass_fields__
+    __dataclass_params__ __dict__ __doc__ __file__ __firstlineno__ __loader__ __module__ __name__ __orig_bases__
+    __package__ __parameters__ __path__ __slotnames__ __spec__ __warningregistry__ __weakref__ _abc_impl
+    """.split()  # noqa: SIM905
 )
 
 
@@ -96,7 +100,7 @@ class Fingerprint:
                 return
             value, words = pending.pop()
             if type(value) is Named:
-                pending.append(tuple(value))
+                pending.append((value.value, value.words))
             elif encode := _ATOMS.get(type(value)):
                 self._write(type(value).__name__, encode(value))
             elif id(value) in self._numbers:

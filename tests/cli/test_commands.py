@@ -37,7 +37,7 @@ def test_doctor_reports_bad_settings_as_problems(command, monkeypatch):
     monkeypatch.setenv("NUMBA_CUDA_FORCE_CC", "8.0a")
     monkeypatch.setenv("NUMBA_ARCHTARGET_CACHE_SIZE", "lots")
     status, out, _ = command("doctor")
-    assert (status, out.count("\nproblem: NUMBA_")) == (1, 2)
+    assert (status, out.count("\nproblem: ")) == (1, 2)
 
 
 def test_doctor_survives_a_package_that_does_not_import(tmp_path):

@@ -13,6 +13,7 @@ from numba.cuda.core import config
 from support import run_python
 
 import numba_archtarget as nat
+from numba_archtarget.fingerprint.values import Fingerprint
 
 SIGNATURE = "void(int64[::1])"
 PRELUDE = """\
@@ -73,7 +74,10 @@ CASES = {
     "tuple": ("T[1][0]", "T = (1, (@@, 3))"),
     "named tuple": ("T.b", "class P(typing.NamedTuple):\n  a: int\n  b: int\nT = P(1, @@)"),
     "array": ("A[out[1]]", "A = np.arange(4000); A[2000] = @@"),
-    "record array": ("A[out[1]].b", "A = np.array([(1, @@), (2, 3)], np.dtype('i4,i4', align=True)); A.dtype.names = 'a', 'b'"),
+    "record array": (
+        "A[out[1]].b",
+        "A = np.array([(1, @@), (2, 3)], np.dtype('i4,i4', align=True)); A.dtype.names = 'a', 'b'",
+    ),
     "enum": ("E.B.value", "class E(enum.IntEnum):\n  A = 1\n  B = @@"),
     "type": ("T(out[1])", "T = types.int8 if @@ == 11 else types.int16"),
     "library function": ("f(out[1])", "f = math.sin if @@ == 11 else math.cos"),
@@ -87,7 +91,10 @@ CASES = {
     "callee in a tuple": ("T[0]()", "from other import f\nT = (f,)", {"other_py": DEVICE}),
     "callee's option": ("f(out[1])", "f = cuda.jit(device=True, fastmath=@@ == 12)(lambda x: math.sin(np.float32(x)))"),
     "callee's signature": ("f(out[1])", "f = nat.jit(f'int64(int{8 * (@@ - 10)})', device=True)(lambda x: x)"),
-    "recursive callee": ("f(out[1])", "@nat.jit('int64(int64)', device=True)\ndef f(n): return @@ if n < 1 else f(n - 1)"),
+    "recursive callee": (
+        "f(out[1])",
+        "@nat.jit('int64(int64)', device=True)\ndef f(n): return @@ if n < 1 else f(n - 1)",
+    ),
     "njit callee": ("f()", "N = @@\n@njit\ndef f(): return N"),
     "submodule": ("package.inner.N", "import package.inner", {"package__inner_py": "N = @@"}),
     "module in a variable": ("(lambda m: m.N)(other)", "import other", {"other_py": "N = @@"}),
@@ -102,8 +109,15 @@ CASES = {
         "c = C(@@)\n" + OVERLOAD.format("n = c.twice"),
     ),
     "overload's class": ("f()", "class B:\n  n = @@\nclass C(B): pass\n" + OVERLOAD.format("n = C.n")),
-    "overload's source": ("f()", OVERLOAD.format("pass").replace("n\n", "g()\n") + "from other import f as g", {"other_py": DEVICE}),
-    "intrinsic": ("f()", "N = @@\n@intrinsic\ndef f(typing):\n  return types.int64(), lambda c, b, s, a: c.get_constant(types.int64, N)"),
+    "overload's source": (
+        "f()",
+        OVERLOAD.format("pass").replace("n\n", "g()\n") + "from other import f as g",
+        {"other_py": DEVICE},
+    ),
+    "intrinsic": (
+        "f()",
+        "N = @@\n@intrinsic\ndef f(typing):\n  return types.int64(), lambda c, b, s, a: c.get_constant(types.int64, N)",
+    ),
     "lowering": (
         "f()",
         "from numba.cuda.extending import lower_builtin, type_callable\ndef f(): pass\n"
@@ -115,7 +129,11 @@ CASES = {
     "source file": ("f()", declared("str(HERE / 'f.cu')"), {"f_cu": C_FUNCTION.format("@@")}),
     "PTX file": ("f()", declared("HERE / 'f.ptx'"), {"f_ptx": PTX_FUNCTION}),
     "define": ("f()", declared("nat.CUSource(HERE / 'f.cu', defines={'N': @@})"), {"f_cu": C_FUNCTION.format("N")}),
-    "source's option": ("f()", declared("nat.CUSource(HERE / 'f.cu', options=['-DN=@@'])"), {"f_cu": C_FUNCTION.format("N")}),
+    "source's option": (
+        "f()",
+        declared("nat.CUSource(HERE / 'f.cu', options=['-DN=@@'])"),
+        {"f_cu": C_FUNCTION.format("N")},
+    ),
     "header of a header": (
         "f()",
         declared("nat.CUSource(HERE / 'f.cu', include_paths=[HERE / 'include'])"),
@@ -136,7 +154,7 @@ CASES = {
         declared(None) + "\ng = nat.jit(device=True)(lambda: f())\ng.targetoptions['link'] = [HERE / 'f.cu']",
         {"f_cu": C_FUNCTION.format("@@")},
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -237,9 +255,7 @@ def test_a_callee_compiled_before_its_global_changed_is_not_stored_under_the_new
     assert hit.cubin == nat.compile(new.kernel, SIGNATURE, "sm_90a").cubin
 
 
-def test_a_long_chain_of_callees_does_not_exhaust_the_stack(project):
-    from numba_archtarget.fingerprint.values import Fingerprint
-
+def test_a_long_chain_of_callees_does_not_exhaust_the_stack():
     def digest(value):
         function = lambda: value  # noqa: E731
         for _ in range(2 * sys.getrecursionlimit()):
