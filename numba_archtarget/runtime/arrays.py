@@ -47,7 +47,7 @@ class ArrayView:
         if library == "view":
             return array
         if library == "dlpack":
-            return _view_dlpack(array, streams.handle_of(stream) or streams.DEFAULT or streams.LEGACY)
+            return _view_dlpack(array, streams.stream_handle(stream) or streams.DEFAULT or streams.LEGACY)
         if library is None:
             if not hasattr(array, "__cuda_array_interface__"):
                 raise TypeError(f"A {type(array).__name__} has neither DLPack nor the CUDA Array Interface.")

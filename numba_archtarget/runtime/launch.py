@@ -119,7 +119,7 @@ class Launch(LaunchConfiguration):
 
     def __init__(self, launcher: Launcher, shape: shapes.Shape, stream: Any) -> None:
         super().__init__(launcher, shape.grid, shape.block, shape.shared_bytes)
-        self._shape, self._stream, self._stream_object = shape, streams.handle_of(stream), stream
+        self._shape, self._stream, self._stream_object = shape, streams.stream_handle(stream), stream
         self._routes = launcher._routes
         self._configs: dict[Function, tuple[bytes, bytes]] = {}
 

@@ -111,7 +111,7 @@ class Program:
         config = shapes.config_for(shapes.Shape(*dimensions(griddim, blockdim), sharedmem), function)
         parameters = self.compiled.parameters
         constants = frozenset(position for position, each in enumerate(parameters) if each.kind == "constant")
-        self.run(function, config, *arguments.resolve(args, streams.handle_of(stream), constants))
+        self.run(function, config, *arguments.resolve(args, streams.stream_handle(stream), constants))
 
     @property
     def cooperative(self) -> bool:

@@ -10,13 +10,15 @@ from cuda.bindings import driver as cu
 from .._upstream.driver import per_thread_default_stream
 from . import driver
 
+__all__ = ["stream_handle"]
+
 LEGACY = 1
 DEFAULT = 2 if per_thread_default_stream() else 0
 
 CurrentStream = Callable[[], int]
 
 
-def handle_of(stream: Any) -> int | None:
+def stream_handle(stream: Any) -> int | None:
     """The handle of a stream that a launch names, or None for 0 and None, which name none."""
     if stream is None or isinstance(stream, int):
         return stream or None

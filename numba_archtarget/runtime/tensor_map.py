@@ -156,7 +156,7 @@ class TensorMap:
             raise TensorMapError(f"A stack holds one or more maps of one type, not {sorted(kinds)}.")
         encoded = np.frombuffer(b"".join(map(bytes, maps)), np.uint8).reshape(len(maps), TENSOR_MAP_BYTES)
         memory = cuda.device_array(encoded.shape, np.uint8)
-        handle = streams.handle_of(stream)
+        handle = streams.stream_handle(stream)
         if handle is None:
             handle = streams.choose(each.current_stream for each in maps if each.current_stream)
         # From pageable memory, the driver takes its own copy before it returns.

@@ -75,7 +75,7 @@ def test_an_array_is_numbas_structure_word_by_word():
 
 
 def test_stream_handles():
-    assert streams.handle_of(0) is streams.handle_of(None) is None
-    assert streams.handle_of(77) == 77
+    assert streams.stream_handle(0) is streams.stream_handle(None) is None
+    assert streams.stream_handle(77) == 77
     with pytest.raises(TypeError, match=r"Expected a Stream .* got str"):
-        streams.handle_of("main")
+        streams.stream_handle("main")
