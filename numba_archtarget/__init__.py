@@ -27,6 +27,7 @@ _NAMES_BY_MODULE = {
     "runtime.tensor_map": ("TensorMap",),
     "runtime.arrays": ("ArrayView",),
     "runtime.device": ("current_device",),
+    "runtime.streams": ("stream_handle",),
     "decorator": ("jit",),
     "building": ("compile",),
     "analysis": ("requirements",),

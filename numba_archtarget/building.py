@@ -7,7 +7,7 @@ from typing import Any
 
 from numba.cuda import types
 
-from . import codegen, linker, sources
+from . import caching, codegen, linker, sources
 from ._upstream import settings
 from ._upstream.lowered import normalize_signature, unwrap
 from .argtypes import describe
@@ -57,8 +57,6 @@ def build(function: Callable, argtypes: tuple, selection: Selection, options: Op
     """The kernel for one signature and one target, from the disk cache where the options allow."""
     afresh = functools.partial(_build, function, argtypes, selection, options)
     if options.cache:
-        from . import caching
-
         return caching.load_or_build(function, argtypes, selection.target, options, afresh)
     return afresh()
 
@@ -76,7 +74,7 @@ def build_first(function: Callable, argtypes: tuple, selections: Sequence[Select
 
 def telling_refusal(function: Callable, refusals: Mapping[Target, Error]) -> Error:
     """Of the errors that several targets gave, one that is the kernel's own fault if there is one, else the last."""
-    error = max(reversed(refusals.values()), key=lambda each: not isinstance(each, TargetError))
+    error = max(reversed([*refusals.values()]), key=lambda each: not isinstance(each, TargetError))
     if len(refusals) > 1:
         error.add_note(f"{function.__name__} builds for none of {listing(refusals, 'and')}.")
     return error

@@ -30,9 +30,7 @@ class CUSource(cuda.CUSource):
         defines: Mapping[str, object] | None = None,
     ) -> None:
         super().__init__(data, name, setup_callback, teardown_callback, nrt)
-        self.options = options
-        self.include_paths = include_paths
-        self.defines = defines or {}
+        self._settings: dict[str, Any] = {"options": options, "include_paths": include_paths, "defines": defines or {}}
 
 
 def read(linked: Any) -> Binary | nvrtc.Source:
@@ -47,9 +45,7 @@ def read(linked: Any) -> Binary | nvrtc.Source:
     else:
         content = linker.read(data.encode() if isinstance(data, str) else getattr(data, "code", data), linked.name)
     if isinstance(linked, CUSource) and isinstance(content, nvrtc.Source):
-        return dataclasses.replace(
-            content, options=linked.options, include_paths=linked.include_paths, defines=linked.defines
-        )
+        return dataclasses.replace(content, **linked._settings)
     return content
 
 

@@ -78,7 +78,7 @@ def _generate(
     selection = select_target(cc or own.get("target"), default)
     argtypes, return_type = normalize_signature(sig)
     if device:
-        abi_options = {"abi": abi, "abi_info": abi_info, "forceinline": forceinline}
+        abi_options: dict[str, Any] = {"abi": abi, "abi_info": abi_info, "forceinline": forceinline}
         return codegen.device_function(function, argtypes, return_type, *selection, options, **abi_options), output
     if return_type not in (None, types.void):
         raise TypeError("CUDA kernel must have void return type.")

@@ -319,6 +319,17 @@ def test_link_errors_name_the_declaration_and_its_call(lto):
             nat.compile(kernel, INTS, target="sm_90a", lto=lto)
 
 
+@pytest.mark.parametrize("lto", [True, False])
+def test_a_c_function_may_return_void(lto):
+    source = cuda.CUSource('extern "C" __device__ void put(int* out) { *out = 77000123; }')
+    put = cuda.declare_device("put", "void(CPointer(int32))", link=source, abi="c")
+
+    def kernel(out):
+        put(ffi.from_buffer(out))
+
+    assert marks(nat.compile(kernel, INTS, target="sm_90a", lto=lto)) == {77000123}
+
+
 def test_the_same_kernel_gives_the_same_cubin_and_a_readable_name():
     first, second = (nat.compile(plain, INTS, target="sm_90a") for _ in range(2))
     assert first.cubin == second.cubin

@@ -140,3 +140,6 @@ class TestCompile:
         ptx, result = cuda.compile(lambda x: x * x, "int32(int32)", cc=90, abi_info={"abi_name": "square"})
         assert result == types.int32
         assert ".visible .func  (.param .b32 func_retval0) square(" in ptx
+
+    def test_a_device_function_that_returns_nothing_is_void_to_c(self):
+        assert ".visible .func nothing(" in cuda.compile(lambda x: None, "void(int32)", abi_info={"abi_name": "nothing"})[0]

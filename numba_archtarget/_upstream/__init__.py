@@ -17,6 +17,7 @@ _EXPECTED_NAMES = {
     "codegen": "CUDACodeLibrary.add_linking_file CUDACodeLibrary.get_function CUDACodeLibrary._ensure_cc",
     "compiler": "ExternFunction compile.__wrapped__ compile_all compile_cuda compile_for_current_device "
     "compile_ptx compile_ptx_for_current_device kernel_fixup",
+    "core.callconv": "CUDACABICallConv.call_function CUDACABICallConv.get_return_type CUDACABICallConv.return_value",
     "core.compiler_lock": "global_compiler_lock",
     "core.typeinfer": "ConstraintNetwork.propagate",
     "cudadrv.nvrtc": "get_arch_option",

@@ -7,7 +7,7 @@ from typing import Any
 from numba.cuda import dispatcher as stock
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
-from . import frontend
+from . import declarations, frontend
 from .patching import rebound
 
 compiler_lock = global_compiler_lock
@@ -77,6 +77,7 @@ class StockDispatcher(stock.CUDADispatcher):
         frontend.forget_twins(self)
 
     def _reduce_states(self) -> dict[str, Any]:
+        declarations.make_picklable()
         limited = [] if self._can_compile else self.declared
         return {**super()._reduce_states(), "cached": self.cached, "declared": limited}
 

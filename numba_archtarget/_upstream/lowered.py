@@ -64,9 +64,8 @@ class Lowered:
         return list(helper.exceptions.values()) if helper else []
 
     def external_calls(self) -> Iterator[ExternalCall]:
-        for library in self._libraries:
-            annotation = getattr(library, "type_annotation", None)
-            for block in annotation.blocks.values() if annotation else ():
+        for annotation in [each.type_annotation for each in self._libraries if hasattr(each, "type_annotation")]:
+            for block in annotation.blocks.values():
                 for call in block.find_exprs("call"):
                     callee = getattr(annotation.typemap.get(call.func.name), "typing_key", None)
                     if isinstance(callee, ExternFunction):

@@ -25,7 +25,8 @@ def include_paths(toolkit_major: int) -> tuple[str, ...]:
 
 def forced_capability() -> tuple[int, ...] | None:
     """`config.FORCE_CUDA_CC`, which a program may set in place of the variable."""
-    config.reload_config()
+    if config.FORCE_CUDA_CC:  # it may be left over from a variable that has since been unset
+        config.reload_config()
     return config.FORCE_CUDA_CC
 
 

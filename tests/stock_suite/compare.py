@@ -17,7 +17,7 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 # Tests of managed memory can hang a GPU that others share.
 PYTEST = (
-    "-p prepare --pyargs numba.cuda.tests --import-mode=importlib -o consider_namespace_packages=true -q --tb=short"
+    "-p prepare --pyargs numba.cuda.tests --import-mode=importlib -o consider_namespace_packages=true -q --tb=short --continue-on-collection-errors"
 )
 
 
@@ -41,6 +41,8 @@ def outcomes(side, folder, arguments):
         with (folder / f"{side}.log").open("w") as log:
             subprocess.run([*command, *arguments], cwd=folder, env={**os.environ, **variables}, stdout=log, check=False)
     found = json.loads(result.read_text())
+    if not found:
+        sys.exit(f"No test ran: see {folder / side}.log")
     print(side, dict(collections.Counter(outcome for outcome, _ in found.values())), flush=True)
     return found
 
