@@ -176,3 +176,5 @@ def store_staged(
         with code.when(is_sender):
             store_boxes(tensor_map, origin, slots[number % len(slots)], reduction, cache, top, left)
             emit(code, COMMIT)
+    # Without a join of its own, the branch would make ptxas take a caller's `if`, and its wgmma, for divergent.
+    emit(code, "bar.warp.sync -1;")

@@ -111,10 +111,11 @@ def _a_registers(code: Code, a: Value) -> list[Value]:
         return registers
     lane, arranged = code.thread_rank() & 3, []
     if kind.element.itemsize == 4:  # a lane needs columns l and l + 4 of each 8
+        words = [register.bitcast(types.uint32) for register in registers]
         for first in range(0, len(registers), 4):
             for source in (lane >> 1, (lane >> 1) + 2):
                 for pair in (first, first + 2):
-                    even, odd = (shuffled(register, "idx", source) for register in registers[pair : pair + 2])
+                    even, odd = (shuffled(word, "idx", source) for word in words[pair : pair + 2])
                     arranged.append(code.select((lane & 1).eq(0), even, odd))
         return arranged
     halves = code.select(lane < 2, code.constant(0x5410), 0x7632)

@@ -1,0 +1,137 @@
+import numpy as np
+import pytest
+from numba import cuda
+from numba.cuda import types
+from support import run_python
+from tile_support import assert_refused
+
+import numba_archtarget as nat
+from numba_archtarget.device import cluster, mbarrier, pipeline, tiles, tma, warpgroup
+
+s32 = types.int32
+hopper = pytest.mark.gpu(target="sm_90a")
+RUN = 5  # stages that one consumer takes before it is the other's turn
+
+
+def taking_turns(source, out, runs):
+    """Both blocks receive every row. Each sums every other run of rows in each of its two consumers."""
+    ring = pipeline.ring(3, tiles.layout((2, 128), s32), cluster=2)
+    group, rank, me = warpgroup.index(), cluster.rank(), warpgroup.thread()
+    if group == 2:
+        if warpgroup.elect():
+            for step in range(runs * RUN):
+                stage = ring.acquire()
+                tma.load(stage.tiles[0].rows(rank, 1), source, (2 * step + rank, 0), stage.full, multicast=0b11)
+            ring.drain()
+    else:
+        total = 0
+        ring.skip(RUN * group)
+        for run in range(group, runs, 2):
+            if run > 0:
+                warpgroup.barrier(1 + group, 256)
+            for step in range(RUN):
+                (tile,) = ring.wait().tiles
+                total += (tile[0, me] - tile[1, me]) * (step + 1)
+                if step > 0:
+                    ring.release()
+            if run + 1 < runs:
+                warpgroup.arrive(2 - group, 256)
+            ring.release()
+            ring.skip(RUN)
+        out[rank, group, me] = total
+
+
+SIGNATURE = (nat.tensor_map_type(s32, (1, 128)), s32[:, :, ::1], s32)
+
+
+def test_checks_cost_nothing_unless_asked_for():
+    plain, checked = (nat.compile(taking_turns, SIGNATURE, target="sm_90a", cluster=2, checks=c) for c in (False, True))
+    assert "SYNCS.ARRIVE.TRANS64.RED" in plain.sass
+    assert plain.resources.local_bytes == 0
+    assert plain.needs.tile_bytes == 3 * 1024 + 6 * 8
+    assert ["GLOBALTIMER" in each.sass for each in (plain, checked)] == [False, True]
+
+
+@hopper
+@pytest.mark.parametrize("checks", [False, True])
+def test_consumers_take_turns_on_a_ring_that_a_cluster_shares(checks):
+    runs = 21
+    source = np.random.default_rng(0).integers(-999, 999, (runs, RUN, 2, 128), np.int32)
+    out = cuda.to_device(np.zeros((2, 2, 128), np.int32))
+    kernel = nat.jit(target="sm_90a", cluster=2, checks=checks)(taking_turns)
+    kernel[2, 384](nat.TensorMap(cuda.to_device(source.reshape(-1, 128)), (1, 128)), out, runs)
+    sums = np.einsum("rsc,s->rc", source[:, :, 0] - source[:, :, 1], np.arange(1, RUN + 1))
+    np.testing.assert_array_equal(out.copy_to_host(), [[sums[::2].sum(axis=0), sums[1::2].sum(axis=0)]] * 2)
+
+
+def filled_by_threads(out):
+    ring, lane = pipeline.ring(2, tiles.layout(32, s32), consumer_warps=1, producers=32), warpgroup.lane()
+    for step in range(out.shape[0]):
+        if warpgroup.warp() == 0:
+            stage = ring.reserve()
+            stage.tiles[0][lane] = 100 * step + lane
+            mbarrier.arrive(stage.full)
+        else:
+            stage = ring.wait()
+            out[step, lane] = stage.tiles[0][31 - lane] + 10_000 * stage.index
+            ring.release(stage)
+
+
+def test_a_ring_without_tma_assembles_for_sm_80():
+    assert "ATOMS.ARRIVE" in nat.compile(filled_by_threads, (s32[:, ::1],), target="sm_80").sass
+
+
+@hopper
+def test_threads_can_be_the_producers():
+    out = cuda.device_array((9, 32), np.int32)
+    nat.jit(target="sm_90a", checks=True)(filled_by_threads)[1, 64](out)
+    step, lane = np.indices((9, 32))
+    np.testing.assert_array_equal(out.copy_to_host(), 100 * step + 31 - lane + 10_000 * (step % 2))
+
+
+@hopper
+@pytest.mark.parametrize(
+    "line, words",
+    [
+        ("ring.wait()", "waited 2 s for the producer to fill stage 0 in phase 0"),
+        ("mbarrier.wait(barriers[0], 2)", "waited 2 s for phase 2 of a barrier"),
+        ("mbarrier.arrive(barriers[block + 1])", "the index 2 is out of range for 2 barriers"),
+        ("ring.release()", "stage 0 is released in phase 0 before it was waited for"),
+        ("tile.rows(4 * block, 8)[0, 0] = 1", "start at a multiple of 8 from 0 to 8, not at 4"),
+        ("tile[16 * block, 0] = 1", "the index 16 is out of range for an axis of 16"),
+    ],
+)
+def test_checks_report_the_line_and_the_block(line, words, tmp_path):
+    source = f"""\
+        import numba_archtarget as nat
+        from numba import cuda
+        from numba_archtarget.device import mbarrier, pipeline, tiles
+
+        @nat.jit(target="sm_90a", checks=True)
+        def kernel():
+            ring, barriers, block = pipeline.ring(2), mbarrier.allocate(count=2), cuda.blockIdx.x
+            tile = tiles.allocate((16, 64), nat.bfloat16, 128)
+            if block == 1:
+                {line}
+
+        try:
+            kernel[2, 128]()
+        except nat.LaunchError as error:
+            print(error)
+    """
+    report = run_python(source, tmp_path, gpu=True)
+    assert words in report
+    assert "line 10" in report
+    assert "(1, 0, 0)" in report
+
+
+@pytest.mark.parametrize(
+    "words, kernel",
+    [
+        ("1 to 256 stages, not 0", lambda: pipeline.ring(0).drain()),
+        ("a tensor map, a tiles.layout or a tile", lambda: pipeline.ring(2, 128).drain()),
+        ("a stage of the same ring", lambda: pipeline.ring(2).release(pipeline.ring(2, tiles.layout(4, s32)).wait())),
+    ],
+)
+def test_wrong_rings_are_refused_at_the_users_line(words, kernel):
+    assert_refused(words, kernel)

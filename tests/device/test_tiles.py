@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+from numba import cuda
+from numba.cuda import types
+from tile_support import assert_in_sass, assert_refused, empty, fill, launch
+
+import numba_archtarget as nat
+from numba_archtarget.device import tiles
+
+f32 = types.float32
+MATRIX = f32[:, ::1]
+hopper = pytest.mark.gpu(target="sm_90a")
+
+
+def views(source, part, raw):
+    both = tiles.allocate((2, 16, 64), f32, 64)
+    tile = both[cuda.gridDim.x]
+    fill(tile, source)
+    empty(tile.T.rows(24, 8).columns(8 * cuda.gridDim.x, 8), part)
+    empty(tile.reinterpret(tiles.layout((64, 16), f32)), raw)
+
+
+def test_elements_are_plain_shared_loads_and_stores():
+    assert_in_sass(views, (MATRIX,) * 3, "STS", "LDS")
+
+
+@hopper
+def test_views_and_the_order_in_memory():
+    source = np.arange(16 * 64, dtype=np.float32).reshape(16, 64)
+    _, part, raw = launch(views, source, np.zeros((8, 8), np.float32), np.zeros((64, 16), np.float32))
+    np.testing.assert_array_equal(part, source.T[24:32, 8:16])
+    chunks = source.reshape(16, 4, 4, 4).transpose(1, 0, 2, 3)  # panel, row, chunk, element
+    swizzled = [[chunks[panel, row, np.arange(4) ^ (row // 2 % 4)] for row in range(16)] for panel in range(4)]
+    np.testing.assert_array_equal(raw, np.reshape(swizzled, (64, 16)))
+
+
+def placing(out):
+    small, swizzled = tiles.allocate(3, types.uint8), tiles.allocate((64, 1664), nat.bfloat16, 128)
+    small[-1] = 5
+    swizzled[63, 1663] = 7
+    out[0], out[1], out[2], out[3] = small.address % 128, swizzled.address % 1024, small[2], swizzled[-1, -1]
+    out[4], out[5] = swizzled.nbytes, swizzled.address_of(1, 8) - swizzled.address
+
+
+def test_the_launch_is_told_the_bytes():
+    assert nat.compile(placing, (f32[::1],), target="sm_80").needs.tile_bytes == 64 * 1664 * 2 + 3
+
+
+@hopper
+def test_tiles_are_aligned_and_may_fill_the_shared_memory():
+    np.testing.assert_array_equal(launch(placing, np.ones(6, np.float32))[0], [0, 0, 5, 7, 64 * 1664 * 2, 128])
+
+
+@pytest.mark.parametrize(
+    "words, kernel",
+    [
+        ("not a multiple of its swizzle", lambda: print(tiles.allocate((8, 24), f32, 128).address)),
+        ("not 48", lambda: print(tiles.allocate((8, 24), f32, 48).address)),
+        ("1 to 5 axes", lambda: print(tiles.allocate((8, 0), f32).address)),
+        ("at compile time", lambda: print(tiles.allocate((8, cuda.blockDim.x), f32).address)),
+        ("out of range", lambda: print(tiles.allocate((8, 32), f32)[8, 0])),
+        ("has 2 indices, not 3", lambda: print(tiles.allocate((8, 32), f32)[0, 0, 0])),
+        ("use .rows or .columns", lambda: print(tiles.allocate((8, 32), f32)[0:2].address)),
+        ("multiple of 8 from 0 to 8, not at 4", lambda: print(tiles.allocate((16, 32), f32, 128).rows(4, 8).address)),
+        ("has 32 columns", lambda: print(tiles.allocate((16, 32), f32).columns(0, 64).address)),
+        ("needs 4096 B", lambda: print(tiles.allocate(64, f32).reinterpret(tiles.layout(1024, f32)).address)),
+    ],
+)
+def test_wrong_tiles_are_refused_at_the_users_line(words, kernel):
+    assert_refused(words, kernel)
