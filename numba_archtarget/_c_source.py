@@ -1,10 +1,13 @@
 """A CUDA C source with its own options, and the headers that it reaches."""
 
+import json
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +19,9 @@ SOURCE_SUFFIXES = (".cu", ".c", ".cc", ".cpp", ".cxx", *HEADER_SUFFIXES)
 
 _DIRECTIVE = re.compile(r"(?:#[ \t]*+include(?:_next)?|__has_include[ \t]*+\()[ \t]*+([^\n]{1,4096})")
 _FILE_NAME = re.compile(r'"([^"\n]{1,4096})"|<([^<>\n]{1,4096})>')
-_PATH_OPTION = re.compile(r"(?:(-I|--include-path)|-include|--pre-include)[= ]?(.*)", re.DOTALL)
+_PATH_OPTION = re.compile(r"(?P<flag>(?P<folder>-I|--include-path)|-include|--pre-include)[= ]?(?P<path>.+)")
+_TAKES_NEXT_WORD = ("-I", "--include-path", "-include", "--pre-include", "-D", "--define-macro", "-U")
+_MISREAD_BY_NVRTC = re.compile(rb"\A\xef\xbb\xbf|\r(?!\n)|\A\xff\xfe")
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class Source:
             "name": os.fspath(self.name),
             "options": as_options(self.options),
             "include_paths": as_folders(self.include_paths),
-            "defines": _as_defines(self.defines),
+            "defines": as_defines(self.defines),
             "folder": None if self.folder is None else as_folders(self.folder)[0],
         }.items():
             object.__setattr__(self, attribute, value)
@@ -61,7 +66,8 @@ class Source:
 def as_options(options: str | Iterable[str]) -> tuple[str, ...]:
     """Compiler options, from a list or from one string as typed in a shell."""
     try:
-        return tuple(map(str.strip, shlex.split(options) if isinstance(options, str) else options))
+        words = map(str.strip, shlex.split(options) if isinstance(options, str) else options)
+        return tuple(f"{word}={next(words, '')}" if word in _TAKES_NEXT_WORD else word for word in words)
     except (TypeError, ValueError) as cause:
         raise CompileError(f"Options must be strings such as '-lineinfo', not {options!r}.") from cause
 
@@ -72,7 +78,7 @@ def as_folders(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]])
     return tuple(str(Path(path).expanduser().absolute()) for path in every)
 
 
-def _as_defines(defines: str | Mapping[str, object] | Iterable[str | tuple[str, object]]) -> tuple[str, ...]:
+def as_defines(defines: str | Mapping[str, object] | Iterable[str | tuple[str, object]]) -> tuple[str, ...]:
     items = defines.items() if isinstance(defines, Mapping) else [defines] if isinstance(defines, str) else defines
     return tuple(item if isinstance(item, str) else _define(*item) for item in items)
 
@@ -88,13 +94,11 @@ def user_headers(source: Source, include_paths: Iterable[str | os.PathLike[str]]
     """
     folders = [*map(Path, source.include_paths), *map(Path, as_folders(include_paths))]
     forced = ""
-    for index, option in enumerate(source.options):
-        if match := _PATH_OPTION.fullmatch(option):
-            value = match[2] or "".join(source.options[index + 1 : index + 2])
-            if match[1]:
-                folders.append(Path(value).absolute())
-            else:
-                forced += f'#include "{value}"\n#include "{Path(value).absolute()}"\n'
+    for match in filter(None, map(_PATH_OPTION.fullmatch, source.options)):
+        if match["folder"]:
+            folders.append(Path(match["path"]).absolute())
+        else:
+            forced += f'#include "{match["path"]}"\n#include "{Path(match["path"]).absolute()}"\n'
 
     headers: dict[Path, bytes] = {}
     texts = [(source.path.absolute().parent, forced + source.text)]
@@ -118,3 +122,36 @@ def _candidates(text: str, folders: list[Path], context: list[str]) -> Iterator[
         for folder in folders:
             yield from (folder / name for name in names if "." in name)
             yield from sorted(path for path in folder.glob("*") if path.suffix.lower() in HEADER_SUFFIXES)
+
+
+@contextmanager
+def with_clean_headers(source: Source) -> Iterator[Source]:
+    """NVRTC opens headers itself and trips on a BOM, so a source with such a header is given a cleaned copy of all."""
+    headers = user_headers(source)
+    if not any(map(_MISREAD_BY_NVRTC.search, headers.values())):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as root:
+
+        def copy_of(path: str | Path) -> Path:
+            return Path(root, *Path(path).resolve().parts[1:])
+
+        def redirected(option: str) -> str:
+            match = _PATH_OPTION.fullmatch(option)
+            return f"{match['flag']}={copy_of(match['path'])}" if match and Path(match["path"]).exists() else option
+
+        for path, data in headers.items():
+            copy_of(path).parent.mkdir(parents=True, exist_ok=True)
+            copy_of(path).write_bytes(_as_if_at(path, clean_text(data, str(path))).encode())
+        copy_of(source.path.parent).mkdir(parents=True, exist_ok=True)
+        yield replace(
+            source,
+            text=_as_if_at(source.path, source.text),
+            options=tuple(map(redirected, source.options)),
+            include_paths=tuple(str(copy_of(folder)) for folder in source.include_paths),
+            folder=str(copy_of(source.path.parent)),
+        )
+
+
+def _as_if_at(path: Path, text: str) -> str:
+    return f"#line 1 {json.dumps(str(path), ensure_ascii=False)}\n{text}"

@@ -56,7 +56,9 @@ def _linker(inputs: Sequence[Binary], target: Target, options: Sequence[str]) ->
         for current in inputs:
             # ptxas refuses anything but ASCII, even in comments and file names.
             data = current.text.encode("ascii", errors="replace") + b"\0" if current.kind == "ptx" else current.data
-            api.add_data(handle, getattr(api.InputType, current.kind.upper()), data, len(data), ascii(current.name)[1:-1])
+            api.add_data(
+                handle, getattr(api.InputType, current.kind.upper()), data, len(data), ascii(current.name)[1:-1]
+            )
         current = None
         yield handle
     except api.nvJitLinkError as cause:

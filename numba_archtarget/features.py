@@ -19,7 +19,7 @@ class Feature:
     name: str
     # The least specific targets that have it. "90a+" stands for 90a and every later target with a suffix.
     homes: str
-    # One instruction, over the registers that `probe_module` declares. Tests assemble it for every target.
+    # One line of PTX that uses it, which the tests assemble for every target.
     probe: str
     # What an opcode of this feature matches, where it does not simply start with the name.
     pattern: str = ""
@@ -154,10 +154,3 @@ def used_by(ptx: str) -> tuple[str, ...]:
 def strip_comments(ptx: str) -> str:
     """PTX without its comments and strings."""
     return _COMMENT_OR_STRING.sub(" ", ptx)
-
-
-def probe_module(name: str, target: Target, version: str) -> str:
-    """A PTX module of that ISA version which assembles only if the target has the feature."""
-    registers = ".reg .pred p; .reg .b8 b<1>; .reg .b16 h<1>; .reg .b32 r<8>; .reg .f32 f<4>; .reg .b64 d<2>;"
-    header = f".version {version}\n.target {target}\n.address_size 64"
-    return f"{header}\n.visible .entry probe() {{\n{registers}\n{lookup(name).probe}\nret;\n}}\n"

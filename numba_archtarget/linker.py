@@ -122,7 +122,7 @@ def _options(max_registers: int | None, debug: bool, lineinfo: bool, relocatable
 def _build(
     item: Binary | nvrtc.Source, target: Target, lto: bool, debug: bool, lineinfo: bool, include_paths: Iterable[str]
 ) -> Binary:
-    output = "ltoir" if lto else "ptx"
+    output = "ltoir" if lto and not debug else "ptx"  # LTO takes debug information from one module only
     if isinstance(item, nvrtc.Source):
         return nvrtc.compile(item, target, output=output, include_paths=include_paths, debug=debug, lineinfo=lineinfo)
     return nvvm.compile(item, target, output=output, libdevice=True) if item.kind == "nvvm" else item

@@ -13,7 +13,7 @@ from typing import Any
 from cuda.bindings import nvrtc as api
 
 from . import _assembler, toolkit
-from ._c_source import SOURCE_SUFFIXES, Source, as_folders, as_options, user_headers
+from ._c_source import SOURCE_SUFFIXES, Source, as_defines, as_folders, as_options, user_headers, with_clean_headers
 from .binaries.binary import Binary, decode
 from .errors import CompileError, CompilerWarning, PerformanceWarning, TargetError, TargetWarning
 from .target import Spelling, Target, listing, variants
@@ -24,6 +24,7 @@ _RESULTS = {"ptx": "PTX", "ltoir": "LTOIR", "cubin": "CUBIN"}
 _STANDARD_HEADERS = Path(__file__).with_name("include")
 _ARCH_OPTION = re.compile(r"-arch\b|--gpu-architecture\b")
 _RDC_OPTION = re.compile(r"-rdc\b|--relocatable-device-code\b|-dc$|--device-c$|-dw$|--device-w$")
+_HOST_FUNCTION_IN_CUDA_H = re.compile(r"\bcuda\.h\(\d+\): error: [^\n]*host function")
 _MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 
 
@@ -87,7 +88,7 @@ def compile(
         name=name or source.name,
         options=source.options + as_options(options) + ("-G",) * debug + ("-lineinfo",) * (lineinfo and not debug),
         include_paths=source.include_paths + as_folders(include_paths),
-        defines=source.defines + Source("", defines=defines).defines,
+        defines=source.defines + as_defines(defines),
     )
     headers = tuple((path, hashlib.sha256(data).digest()) for path, data in user_headers(source).items())
     return _compile(source, target, output, headers)
@@ -107,7 +108,8 @@ def _is_file_name(text: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _compile(source: Source, target: Target, output: str, _headers: object) -> Binary:
-    data, log = run(source, target, output)
+    with with_clean_headers(source) as readable:
+        data, log = run(readable, target, output)
     if message := _assembler.variable_immediate(log, source.name):
         raise CompileError(message)
     if not data.rstrip(b"\0"):
@@ -126,11 +128,14 @@ def run(source: Source, target: Target, output: str) -> tuple[bytes, str]:
     try:
         (status,) = api.nvrtcCompileProgram(program, len(options), options)
         log = decode(_fetch(program, "ProgramLog")).strip()
-        if status != api.nvrtcResult.NVRTC_SUCCESS:
-            raise _failure(source, target, status.name, log)
-        return _fetch(program, _RESULTS[output]), log
+        if status == api.nvrtcResult.NVRTC_SUCCESS:
+            return _fetch(program, _RESULTS[output]), log
     finally:
         api.nvrtcDestroyProgram(program)
+    # <cuda.h> has CUtensorMap, but also host functions, which NVRTC bears only if it may take them for device ones.
+    if _HOST_FUNCTION_IN_CUDA_H.search(log) and "-default-device" not in source.options:
+        return run(dataclasses.replace(source, options=(*source.options, "-default-device")), target, output)
+    raise _failure(source, target, status.name, log)
 
 
 def _options(source: Source, target: Target, output: str) -> list[str]:

@@ -27,6 +27,9 @@ _DATA_LAYOUT = (
     "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
 )
 _MAY_HOLD_KERNEL = re.compile(rb'!"kernel"|ptx_kernel|\ABC\xc0\xde|\A\xde\xc0\x17\x0b')
+_EXPORTED = re.compile(
+    rb"^([ \t]*+define )(?:external )?+(?!internal|private|linkonce|weak|available_externally)", re.MULTILINE
+)
 KEEPER_BYTES = 77
 
 
@@ -64,6 +67,10 @@ def compile(
     eager = [(name, _module_bytes(module, f"The main module ({name!r})")), *_named_modules(modules, "modules")]
     lazy = list(_named_modules(lazy_modules, "lazy_modules"))
 
+    eager, lazy = ([(each, _readable(each, data, target)) for each, data in group] for group in (eager, lazy))
+    # libNVVM reads only bitcode lazily. Text gets the same effect from a linkage that lets unused functions go.
+    lazy_text = [(each, _EXPORTED.sub(rb"\1linkonce_odr ", data)) for each, data in lazy if not _is_bitcode(data)]
+    eager, lazy = eager + lazy_text, [(each, data) for each, data in lazy if _is_bitcode(data)]
     if output == "ltoir" and (kernels := _unmarked_kernels(eager, lazy, name, target)):
         eager.append(("kept kernels", keeping(kernels).encode()))
     data, log = _run(eager, lazy, libdevice, flags, f"{name} for {target}")
@@ -88,6 +95,36 @@ def _run(eager: _Named, lazy: _Named, libdevice: bool, flags: list[str], what: s
         result = bytearray(api.get_compiled_result_size(program))
         api.get_compiled_result(program, result)
         return bytes(result), _log(program)
+
+
+def _is_bitcode(data: bytes) -> bool:
+    return data.startswith(BITCODE_MAGICS)
+
+
+def _readable(name: str, data: bytes, target: Target) -> bytes:
+    """Bitcode is first read by itself, since libNVVM aborts the process on a lazy module that it cannot parse."""
+    if not _is_bitcode(data):
+        return data
+    try:
+        with _program(f"NVVM cannot read {name} for {target}") as program:
+            api.add_module_to_program(program, data, len(data), name)
+            api.verify_program(program, 1, [f"-arch={target.virtual}"])
+    except NVVMError as error:
+        if "Reader: 'LLVM" in error.log:
+            return _as_text(data, error)
+        if ": parse " in error.log:
+            raise
+    return data
+
+
+def _as_text(bitcode: bytes, refusal: NVVMError) -> bytes:
+    """Bitcode from a later LLVM than libNVVM's may still be acceptable as text."""
+    from llvmlite import binding
+
+    try:
+        return str(binding.parse_bitcode(bitcode)).encode()
+    except RuntimeError:
+        raise refusal from None
 
 
 def _unmarked_kernels(eager: _Named, lazy: _Named, name: str, target: Target) -> list[str]:
@@ -152,7 +189,7 @@ def _module_bytes(module: object, position: str) -> bytes:
         module = bytes(module)
     if not isinstance(module, str | bytes):
         raise CompileError(f"{position} must be NVVM IR as str, bytes or a path, not {type(module).__name__}.")
-    if isinstance(module, bytes) and module.startswith(BITCODE_MAGICS):
+    if isinstance(module, bytes) and _is_bitcode(module):
         return module
     text = clean_text(module, position)
     if not text.strip():
@@ -174,6 +211,8 @@ def _program(failure: str) -> Iterator[int]:
     except api.nvvmError as cause:
         status, log = int(cause.status), _log(program)
         detail = _assembler.variable_immediate(log, "it") or log
+        if "parse expected type" in log:
+            detail += "\nBelow sm_100, NVVM reads the dialect of LLVM 7, which has typed pointers (i8*) and no `ptr`."
         raise NVVMError(
             f"{failure}: {api.get_error_string(status)} (status {status}).\n{detail}", status, log
         ) from None

@@ -16,7 +16,6 @@ Spelling: TypeAlias = str | int | float | Sequence[int | str | None]
 _SUFFIX_SINCE = {"": (0, 0), "f": (10, 0), "a": (9, 0)}
 # Outside this range a number was meant another way: 12 for 12.0, or (90, 0) for 9.0.
 _MAJORS = range(3, 50)
-# CUDA 13 renamed one chip.
 _RENAMED = {(10, 1): (11, 0)}
 _SPELLING = re.compile(r"(?:(?:sm|compute|lto)[_-]?)? ?(?:([0-9]{1,3})\.|([0-9]{0,3}))([0-9]) ?(|[a-z+][a-z]{0,15})")
 _EXAMPLES = "Write it like 'sm_90a', '9.0a', 90 or (9, 0, 'a')."
@@ -85,6 +84,11 @@ class Target(_Fields):
         return self.major, self.minor
 
     @property
+    def chip(self) -> tuple[int, int]:
+        """The capability as CUDA 13 numbers it: 10.1 became 11.0."""
+        return _RENAMED.get(self.capability, self.capability)
+
+    @property
     def baseline(self) -> "Target":
         """The same capability with no suffix."""
         return Target(self.major, self.minor)
@@ -101,7 +105,7 @@ class Target(_Fields):
 
     def runs_on(self, capability: Spelling) -> bool:
         """Whether a cubin for this target runs on a device of that compute capability."""
-        mine, device = self._chip, Target.parse(capability)._chip
+        mine, device = self.chip, Target.parse(capability).chip
         if self.suffix == "a":
             return mine == device
         return mine[0] == device[0] and mine <= device
@@ -110,7 +114,7 @@ class Target(_Fields):
         """Whether PTX for this target can be finished for that device. Baseline PTX reaches every later one."""
         if self.suffix:
             return self.runs_on(capability)
-        return self._chip <= Target.parse(capability)._chip
+        return self.chip <= Target.parse(capability).chip
 
     def includes(self, other: Spelling) -> bool:
         """Whether this target has every instruction of `other`."""
@@ -122,10 +126,6 @@ class Target(_Fields):
         from . import features  # the table is written in terms of targets
 
         return features.lookup(feature).provided_by(self)
-
-    @property
-    def _chip(self) -> tuple[int, int]:
-        return _RENAMED.get(self.capability, self.capability)
 
 
 def variants(major: int, minor: int) -> tuple[Target, ...]:

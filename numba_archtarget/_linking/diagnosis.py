@@ -48,6 +48,8 @@ def _from_contents(
             f"{culprit.name if culprit else 'An input'} comes from a newer toolkit than {release}. "
             f"Upgrade the package nvidia-nvjitlink, or build the input with this toolkit.\n{log}"
         )
+    if "debug compile units" in log:
+        return LinkError(f"LTO for {target} takes debug information from one input only. Pass lto=False.\n{log}")
     if message := _assembler.variable_immediate(log, entries[0].name):
         return _assembler.AssemblyError(message)
     if names := list(dict.fromkeys(_UNRESOLVED.findall(log))):

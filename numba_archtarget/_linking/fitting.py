@@ -46,8 +46,8 @@ def _best(member: Member, target: Target, lto: bool) -> Entry:
         built_for = entry.target or target
         # Toolkits disagree on which cubins of an earlier GPU they take, so PTX goes before those.
         native = entry.kind == "cubin" and built_for.capability == target.capability
-        generality = (built_for.capability, built_for.specificity)
-        return lto or entry.kind != "ltoir", generality, entry.kind == "ltoir", native, entry.kind == "ptx"
+        closeness = (target.includes(built_for), built_for.capability, built_for.specificity)
+        return lto or entry.kind != "ltoir", closeness, entry.kind == "ltoir", native, entry.kind == "ptx"
 
     held, finished = [], not member.relocatable
     for entry in sorted(member.entries, key=preference, reverse=True) if member.relocatable else ():
@@ -64,7 +64,7 @@ def _best(member: Member, target: Target, lto: bool) -> Entry:
         raise LinkError(f"{member.name} is fully linked, so nothing can link against it. {_rebuild(target)}")
     if not held:
         raise LinkError(f"{member.name} holds no device code. {_rebuild(target)}")
-    raise _misfit(member.name, held[::-1], target)
+    raise _misfit(member.name, sorted(held, key=lambda entry: entry.target or target), target)
 
 
 def _rebuild(target: Target) -> str:

@@ -28,7 +28,7 @@ _KIND_BY_MAGIC = {
     **dict.fromkeys(BITCODE_MAGICS, "nvvm"),
 }
 _EM_CUDA = struct.pack("<H", 190)
-_PTX_START = re.compile(r"(?:\s++|//[^\n]*+|/\*.*?\*/)*+\.version\s", re.DOTALL)
+_PTX_START = re.compile(r"(?:\s++|//[^\r\n]*+|/\*.*?\*/)*+\.version\s", re.DOTALL)
 _NVVM_LINE = re.compile(
     r'^[ \t]*+(?:target (?:triple|datalayout) *= *"|define [^\n(]{0,200}@|; ModuleID)', re.MULTILINE
 )

@@ -20,6 +20,7 @@ _ENTRY_HEADER = "<H2xIQI8xI8xQ8xQ"  # kind, header size, padded size, compressed
 _ENTRY_KINDS = {1: "ptx", 2: "cubin", 8: "ltoir"}
 _LZ4, _ZSTD, _SCRAMBLED, _ARCH_SPECIFIC, _FAMILY = 1 << 13, 1 << 15, 1 << 16, 1 << 20, 1 << 21
 _LTOIR_FIELDS = 24
+_LTOIR_OF_CUDA_13 = (1, 65)
 _LTOIR_CAPABILITY, _LTOIR_ARCH_SPECIFIC = 0x01, 0x20
 
 
@@ -95,7 +96,9 @@ def _ltoir_target(ltoir: Binary) -> Target:
     if _LTOIR_CAPABILITY not in fields:
         raise damaged(ltoir, "its header names no target")
     major, rest = divmod(fields[_LTOIR_CAPABILITY], 100)
-    return Target(major, rest // 10, "a" if fields.get(_LTOIR_ARCH_SPECIFIC) else "")
+    target = Target(major, rest // 10, "a" if fields.get(_LTOIR_ARCH_SPECIFIC) else "")
+    # CUDA 13 still writes the old number of the chip that it renamed.
+    return Target(*target.chip, target.suffix) if unpack(ltoir, "BB", 4) >= _LTOIR_OF_CUDA_13 else target
 
 
 def _fatbins(binary: Binary) -> Iterator[Member]:
