@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -77,6 +78,7 @@ def _environment() -> tuple[object, ...]:
     versions = [package.__version__ for package in (llvmlite, numba, numba_cuda, numpy)]
     # The version of this package would not do: an editable install changes without it.
     own = hashlib.sha256()
-    for path in sorted(path for path in _PACKAGE.rglob("*") if path.suffix in _SOURCE_SUFFIXES):
-        own.update(hashlib.sha256(path.read_bytes()).digest())
+    for folder, _, names in sorted(os.walk(_PACKAGE)):
+        for name in sorted(name for name in names if name.endswith(_SOURCE_SUFFIXES)):
+            own.update(hashlib.sha256(Path(folder, name).read_bytes()).digest())
     return sys.implementation.cache_tag, *versions, own.digest(), toolkit.identity()

@@ -9,7 +9,7 @@ from typing import Any
 
 UNBOUND = "<unbound>"
 
-_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME"}
+_GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD"}
 
 
@@ -52,6 +52,7 @@ def reads(function: FunctionType) -> dict[str, Any]:
             name = step.argval
             if step.opname in _GLOBAL_LOADS:
                 value = function.__globals__.get(name, function.__builtins__.get(name, UNBOUND))  # type: ignore[attr-defined]
+                name = f"global {name}" if name in enclosed else name
             elif step.opcode in dis.hasfree and step.opname.endswith("DEREF") and name in enclosed:
                 value = enclosed[name]
             elif step.opname == "IMPORT_NAME":

@@ -19,18 +19,20 @@ class Extension(NamedTuple):
 
 
 def _as_extension(registration: Registration) -> Extension | None:
-    subjects = [type(each) if isinstance(each, types.Type) else each for each in registration.subjects]
-    for subject in subjects:
-        if not origins.is_pinned(subject) or _made_on_request(subject):
-            return Extension(subject, registration)
+    for subject in registration.subjects:
+        module = origins.module_name(subject)
+        # What this package makes at run time may be made from a user's values.
+        if not origins.is_pinned_module(module) or (
+            module.startswith(origins.OWN_PACKAGE) and not origins.public_name(_class_if_type(subject))
+        ):
+            return Extension(_class_if_type(subject), registration)
     if origins.is_pinned(registration.authored):
         return None
-    return Extension(next((each for each in subjects if isinstance(each, CALLABLES)), None), registration)
+    return Extension(next((each for each in registration.subjects if isinstance(each, CALLABLES)), None), registration)
 
 
-def _made_on_request(subject: Any) -> bool:
-    """Whether this package made `subject` at run time, perhaps from a user's values."""
-    return origins.module_name(subject).startswith(origins.OWN_PACKAGE) and origins.public_name(subject) is None
+def _class_if_type(subject: Any) -> Any:
+    return type(subject) if isinstance(subject, types.Type) else subject
 
 
 EXTENSIONS = Sieve(_as_extension)

@@ -1,5 +1,6 @@
 """Whose code a value is: a package that the key pins by version, the user's, or something that cannot be followed."""
 
+import functools
 import sys
 import types
 from pathlib import Path
@@ -25,6 +26,7 @@ _IMPURE = frozenset(
     ]
 )
 _STANDARD_LIBRARY = str(Path(types.__file__).parent)
+_SELF_NAMING = (type, types.BuiltinFunctionType)
 _NOT_PINNED = ("numba.cuda.tests", "numba.tests")
 
 
@@ -35,7 +37,7 @@ def module_name(value: Any) -> str:
     if isinstance(value, types.FunctionType):  # `functools.wraps` copies `__module__` from another function
         name = value.__globals__.get("__name__", "")
         return name if getattr(sys.modules.get(name), "__dict__", None) is value.__globals__ else ""
-    named = isinstance(value, type | types.BuiltinFunctionType)
+    named = isinstance(value, _SELF_NAMING)
     return (value if named else type(value)).__module__ or ""
 
 
@@ -44,6 +46,7 @@ def is_pinned(value: Any) -> bool:
     return is_pinned_module(module_name(value))
 
 
+@functools.cache
 def is_pinned_module(name: str) -> bool:
     """The same for a module, or for a dotted name inside one."""
     package = name.partition(".")[0]

@@ -299,6 +299,8 @@ def test_a_captured_device_array_is_never_stored(project):
 def test_extensions_of_numbas_own_types_and_operators_are_in_every_key(tmp_path):
     script = """
         import operator
+        import numba_archtarget as nat
+        nat.install()
         from numba.core import extending as cpu
         from numba.cuda import extending, models, types
         from numba.cuda.core import rewrites
