@@ -2,6 +2,8 @@
 
 Of every 64 rows, warp w has rows 16w to 16w + 15, and lane l has two of those: l // 4 and 8 further on. Of every 8
 columns, lane l has 2 * (l % 4) and the next. A single row or column is repeated in every thread that it meets.
+
+Tensor memory gives each warp 32 of every 128 rows instead, which is `warp_rows=32`.
 """
 
 from collections.abc import Callable
@@ -16,7 +18,7 @@ from ._toolkit import DeviceType, expose
 from .asm import emit
 from .formats import packed, split
 
-BLOCK_ROWS = 64
+BLOCK_ROWS, WARP_ROWS = 64, 16
 QUAD = 4  # the lanes that share a row; a fragment with this many columns has one in each
 _MAX_REGISTERS = 256
 
@@ -26,7 +28,7 @@ Cells = list[list[Value]]  # what one thread holds, by its own rows and columns
 class Distributed(DeviceType):
     """What fragments and accumulators share. Elements of 8 and 16 bits are kept in pairs."""
 
-    def __init__(self, shape: Any, dtype: Any) -> None:
+    def __init__(self, shape: Any, dtype: Any, warp_rows: int = WARP_ROWS) -> None:
         if not (isinstance(shape, tuple) and len(shape) == 2 and all(type(n) is int and n > 0 for n in shape)):
             raise CompileError(f"The shape of a fragment is two positive integers, not {shape!r}.")
         rows, columns = shape
@@ -36,6 +38,9 @@ class Distributed(DeviceType):
             )
         if not isinstance(dtype, types.Number | types.Boolean) or isinstance(dtype, types.Complex):
             raise CompileError(f"A fragment holds integers, floats or booleans, not {dtype}.")
+        if warp_rows not in (WARP_ROWS, 32) or (rows != 1 and rows % (4 * warp_rows)):
+            raise CompileError(f"`warp_rows` is 16, or 32 for a multiple of 128 rows, not {warp_rows} for {shape}.")
+        self.warp_rows = warp_rows if rows > 1 else WARP_ROWS
         self.shape, self.dtype, self.element = shape, dtype, element_of(dtype)
         self.height, self.width = -(-rows // 32), -(-columns // QUAD)
         self.paired = dtype != types.boolean and self.element.itemsize < 4
@@ -53,7 +58,17 @@ class Distributed(DeviceType):
                 f"A {shape} fragment of {self.element} takes {len(self.order)} registers, but a thread has 255. "
                 "Share it among more warpgroups."
             )
-        super().__init__(f"{type(self).__name__}({shape}, {self.element})", registers=self.storage())
+        rarely = f", warp_rows={warp_rows}" * (self.warp_rows != WARP_ROWS)
+        super().__init__(f"{type(self).__name__}({shape}, {self.element}{rarely})", registers=self.storage())
+
+    def like(self, shape: Any = None, dtype: Any = None) -> "Fragment":
+        """A fragment whose rows lie in the same threads."""
+        return Fragment(shape or self.shape, self.dtype if dtype is None else dtype, self.warp_rows)
+
+    def row_step(self, row: int) -> int:
+        """How far one of a thread's rows is from its first."""
+        block, within = divmod(8 * row, self.warp_rows)
+        return block * 4 * self.warp_rows + within
 
     def storage(self) -> types.Type:
         raise NotImplementedError
@@ -80,7 +95,7 @@ class Accumulator(Distributed):
         return types.CPointer(self.register)
 
 
-expose(Distributed, "shape", "dtype")
+expose(Distributed, "shape", "dtype", "warp_rows")
 
 
 def stored_registers(matrix: Value) -> list[Value]:
@@ -107,7 +122,7 @@ def overwrite(accumulator: Value, registers: list[Value]) -> None:
 
 
 def fragment_of(code: Code, kind: Distributed, registers: list[Value]) -> Value:
-    kind = Fragment(kind.shape, kind.dtype)
+    kind = kind.like()
     return code.make(kind, registers=code.pack(registers, kind.storage()))
 
 
@@ -143,13 +158,8 @@ def warp_and_lane(code: Code) -> tuple[Value, Value]:
 def first_cell(code: Code, kind: Distributed) -> tuple[Value, Value]:
     """The row and the column of the thread's first element."""
     (warp, lane), (rows, columns) = warp_and_lane(code), kind.shape
-    row = warp * 16 + (lane >> 2) if rows > 1 else code.constant(0)
+    row = warp * kind.warp_rows + (lane >> 2) if rows > 1 else code.constant(0)
     return row, (lane & 3) * min(columns // QUAD, 2)
-
-
-def row_step(row: int) -> int:
-    """How far one of a thread's rows is from its first."""
-    return row // 2 * BLOCK_ROWS + row % 2 * 8
 
 
 def column_step(column: int) -> int:

@@ -43,7 +43,15 @@ def joint_shape(operands: Sequence[Value]) -> tuple[int, int]:
     rows, columns = (max(extents) for extents in zip(*shapes, strict=True))
     if any(shape[0] not in (1, rows) or shape[1] not in (1, columns) for shape in shapes):
         raise CompileError(f"{name}: the shapes {' and '.join(map(str, shapes))} do not broadcast.")
+    if len({each.type.warp_rows for each in operands if getattr(each.type, "height", 1) > 1}) > 1:
+        raise CompileError(f"{name} meets rows that lie in different warps. Make all fragments with warp_rows=32.")
     return rows, columns
+
+
+def joint_fragment(operands: Sequence[Value], dtype: types.Type) -> Fragment:
+    shape = joint_shape(operands)
+    tallest = next(each.type for each in operands if getattr(each.type, "shape", (0,))[0] == shape[0])
+    return tallest.like(shape, dtype)
 
 
 def joint_type(operands: Sequence[Value], *, floating: bool = False) -> types.Type:
@@ -71,7 +79,7 @@ def reader(operand: Value, dtype: types.Type) -> Callable[[int, int], Value]:
 def elementwise(
     operands: Sequence[Value], dtypes: Sequence[types.Type], result: types.Type, scalar: Callable[[Code], Scalar]
 ) -> Steps:
-    kind = Fragment(joint_shape(operands), result)
+    kind = joint_fragment(operands, result)
     code = yield kind
     readers, compute = list(map(reader, operands, dtypes)), scalar(code)
     return built(code, kind, lambda row, column: compute(*(read(row, column) for read in readers)))
@@ -157,7 +165,7 @@ def _assign(accumulator: Value, source: Value) -> Steps:
 @method(Distributed)
 def _astype(matrix: Value, dtype: Constant) -> Steps:
     """A fragment of another type. Floats round to nearest, and fp8 saturates."""
-    kind = Fragment(matrix.type.shape, dtype)
+    kind = matrix.type.like(dtype=dtype)
     code = yield kind
     if dtype == matrix.type.dtype:
         return fragment_of(code, kind, registers_of(matrix))
@@ -172,14 +180,14 @@ def _registers(matrix: Value) -> Steps:
 
 
 def _part(matrix: Value, axis: int, start: int, count: int) -> Steps:
-    shape, step, noun = list(matrix.type.shape), (64, 8)[axis], ("rows", "columns")[axis]
+    shape, step, noun = list(matrix.type.shape), (4 * matrix.type.warp_rows, 8)[axis], ("rows", "columns")[axis]
     if start % step or count % step or not 0 <= start < start + count <= shape[axis]:
         raise CompileError(
             f"The {noun} of {matrix.type} are taken in multiples of {step}, within its shape, "
             f"not {count} of them from {start}."
         )
     shape[axis] = count
-    kind = Fragment(tuple(shape), matrix.type.dtype)
+    kind = matrix.type.like(tuple(shape))
     code = yield kind
     top, left = (0, start // QUAD) if axis else (start // 32, 0)
     held = dict(zip(matrix.type.order, registers_of(matrix), strict=True))
@@ -207,7 +215,7 @@ def _mask(matrix: Value, stop: Value, fill: Operand = 0) -> Steps:
         is_matrix and stop.type.width > 1
     ):
         raise CompileError(f"{matrix.code.name} takes an integer, or a column of them, as `stop`, not {stop.type}.")
-    kind = Fragment(joint_shape([matrix, stop, fill]), matrix.type.dtype)
+    kind = joint_fragment([matrix, stop, fill], matrix.type.dtype)
     code = yield kind
     kept, filler, limit = reader(matrix, kind.working_type), reader(fill, kind.working_type), reader(stop, types.int32)
     # Measured from the thread's first column, each element is one comparison with an immediate.
@@ -224,7 +232,7 @@ def _reduced(matrix: Value, which: str, columns: int) -> Steps:
     dtype = types.int32 if matrix.type.dtype == types.boolean else matrix.type.working_type
     if dtype.bitwidth != 32 or matrix.type.shape[1] == 1:
         raise CompileError(f"{matrix.code.name} reduces rows of several elements of up to 32 bits, not {matrix.type}.")
-    kind = Fragment((matrix.type.shape[0], columns), dtype)
+    kind = matrix.type.like((matrix.type.shape[0], columns), dtype)
     code = yield kind
     read, width = reader(matrix, dtype), matrix.type.width
     add = as_numba_does(operator.add, [dtype] * 2, code)

@@ -17,7 +17,6 @@ from ._fragment import (
     first_cell,
     fragment_of,
     registers_of,
-    row_step,
     warp_and_lane,
 )
 from ._fragment_math import reader
@@ -29,7 +28,7 @@ from .tiles import Tile, locator, matrix_layout, slots_at
 
 
 def converted(matrix: Value, dtype: types.Type) -> Value:
-    kind = Fragment(matrix.type.shape, dtype)
+    kind = matrix.type.like(dtype=dtype)
     if dtype == matrix.type.dtype:
         return fragment_of(matrix.code, kind, registers_of(matrix))
     return built(matrix.code, kind, reader(matrix, matrix.type.working_type))
@@ -46,14 +45,14 @@ def _matrix_moves(tile: Value, kind: Distributed) -> Iterator[tuple[str, Value, 
     """For each ldmatrix or stmatrix: the end of its opcode, this lane's address, and the registers that it moves."""
     (warp, lane), transposed = warp_and_lane(tile.code), tile.type.layout.transposed
     # A lane points at one row of one of four 8 x 8 matrices: upper left, lower left, upper right, lower right.
-    top, left = warp * 16 + (lane & 8), lane >> 4 << 3
+    top, left = warp * kind.warp_rows + (lane & 8), lane >> 4 << 3
     locate = locator(tile, left + (lane & 7), top) if transposed else locator(tile, top + (lane & 7), left)
     per_block = kind.width
     for first in range(0, len(kind.order), per_block):
         for position in range(first, first + per_block, 4):
             count = min(4, first + per_block - position)
             row, column = kind.order[position]
-            steps = row_step(row), column_step(column)
+            steps = kind.row_step(row), column_step(column)
             opcode = f"sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
             yield opcode, locate(*(steps[::-1] if transposed else steps)), range(position, position + count)
 
@@ -62,9 +61,9 @@ def _cell_addresses(tile: Value, kind: Distributed) -> Callable[[int, int], Valu
     row, column = first_cell(tile.code, kind)
     if not tile.type.layout.transposed:
         locate = locator(tile, row, column)
-        return lambda row, column: locate(row_step(row), column_step(column))
+        return lambda row, column: locate(kind.row_step(row), column_step(column))
     by_parity = [locator(tile, column + odd, row) for odd in range(min(kind.width, 2))]
-    return lambda row, column: by_parity[column % 2](column_step(column & ~1), row_step(row))
+    return lambda row, column: by_parity[column % 2](column_step(column & ~1), kind.row_step(row))
 
 
 def write_tile(matrix: Value, tile: Value) -> None:
@@ -130,7 +129,9 @@ def _array_cells(
     starts = [first[axis].to(types.int64) + (0 if origin is None else origin.items[i]) for i, axis in enumerate(axes)]
 
     def place(row: int, column: int) -> tuple[Value, Sequence[Value]]:
-        indices = [start + (row_step(row), column_step(column))[axis] for start, axis in zip(starts, axes, strict=True)]
+        indices = [
+            start + (kind.row_step(row), column_step(column))[axis] for start, axis in zip(starts, axes, strict=True)
+        ]
         # As unsigned numbers, negative indices are past the end too.
         inside = [i.to(types.uint64) < Value(code, types.uint64, n) for i, n in zip(indices, shape, strict=True)]
         return inside[0] & inside[-1], indices

@@ -8,10 +8,10 @@ from numba.cuda import types
 from ..argtypes import TensorMapType
 from ..elements import Element
 from ..errors import CompileError
-from . import warpgroup
+from . import cluster, warpgroup
 from ._checks import check
 from ._code import Code, Value
-from ._fragment import BLOCK_ROWS, QUAD, Fragment, fragment_of, registers_of
+from ._fragment import QUAD, fragment_of, registers_of
 from ._fragment_memory import write_tile
 from ._layout import CHUNK_BYTES, TMA_ALIGNMENT, Layout
 from .asm import emit, vector
@@ -59,6 +59,17 @@ def copy(
         opcode, operands = opcode + ".L2::cache_hint", f"{operands}, %{len(values)}"
         values += emit(code, f"createpolicy.fractional.L2::{cache}.b64 %0, 1.0;", results=[types.uint64], pure=True)
     emit(code, f"{opcode}{ending} {operands};", *values)
+
+
+def load_opcode(form: str, barrier: Value, multicast: Value | None, pair: bool) -> tuple[str, Value]:
+    """The opcode of a tensor load, where `form` is such as "2d", and the address of the barrier that it signals."""
+    code, address = barrier.code, barrier.member("address")
+    dimensions, dot, mode = form.partition(".")
+    space = "cluster" if pair or multicast is not None else "cta"
+    opcode = f"cp.async.bulk.tensor.{dimensions}.shared::{space}.global{dot}{mode}.mbarrier::complete_tx::bytes"
+    if not pair:
+        return opcode, address
+    return opcode + ".cta_group::2", cluster.mapped(code, address, cluster.special(code, "cluster_ctarank") & ~1)
 
 
 def check_origin(tensor_map: Value, origin: Value) -> None:
@@ -123,16 +134,16 @@ def store_boxes(
 
 
 def check_staging(matrix: Value, tensor_map: Value, via: Value | None) -> Value:
-    name, box = matrix.code.name, layout_of(tensor_map)
+    name, box, rows = matrix.code.name, layout_of(tensor_map), 4 * matrix.type.warp_rows
     if (
         len(box.shape) != 2
-        or box.shape[0] % BLOCK_ROWS
+        or box.shape[0] % rows
         or box.shape[1] % 8
         or any(map(int.__mod__, matrix.type.shape, box.shape))
     ):
         raise CompileError(
             f"{name} cannot cut {matrix.type} into boxes of {tensor_map.type}. The box needs a multiple of "
-            f"{BLOCK_ROWS} rows and of 8 columns, and must divide the shape."
+            f"{rows} rows and of 8 columns, and must divide the shape."
         )
     if via is None:
         raise CompileError(
@@ -144,7 +155,7 @@ def check_staging(matrix: Value, tensor_map: Value, via: Value | None) -> Value:
 
 
 def _pieces(matrix: Value, shape: tuple[int, ...]) -> Iterator[tuple[int, int, Value]]:
-    kind, held = Fragment(shape, matrix.type.dtype), dict(zip(matrix.type.order, registers_of(matrix), strict=True))
+    kind, held = matrix.type.like(shape), dict(zip(matrix.type.order, registers_of(matrix), strict=True))
     for top in range(0, matrix.type.shape[0], shape[0]):
         for left in range(0, matrix.type.shape[1], shape[1]):
             registers = [held[top // 32 + row, left // QUAD + column] for row, column in kind.order]

@@ -1,6 +1,7 @@
 """Matrices in the registers of a warpgroup, used without knowing which thread holds which element.
 
 Arithmetic, comparisons and broadcasting are NumPy's. Accumulators take part as fragments do.
+What is to meet 128 rows from tensor memory is made with `warp_rows=32`.
 """
 
 import functools
@@ -11,8 +12,8 @@ from numba.cuda import types
 from .._upstream import calls
 from ..errors import CompileError
 from ._code import Operand, Value
-from ._fragment import Distributed, Fragment, built, column_step, first_cell, fragment_of, row_step
-from ._fragment_math import as_numba_does, elementwise, extremum, joint_shape, joint_type, reader
+from ._fragment import WARP_ROWS, Distributed, Fragment, built, column_step, first_cell, fragment_of
+from ._fragment_math import as_numba_does, elementwise, extremum, joint_fragment, joint_shape, joint_type, reader
 from ._fragment_memory import array_axes, read_array, read_tile
 from ._toolkit import Constant, Steps, instruction
 from .tiles import Tile, matrix_layout
@@ -21,27 +22,27 @@ __all__ = ["apply", "column_indices", "from_registers", "full", "load", "maximum
 
 
 @instruction()
-def full(shape: Constant, value: Value, dtype: Constant = types.float32) -> Steps:
+def full(shape: Constant, value: Value, dtype: Constant = types.float32, warp_rows: Constant[int] = WARP_ROWS) -> Steps:
     """A fragment with one value in every element."""
-    kind = Fragment(shape, dtype)
+    kind = Fragment(shape, dtype, warp_rows)
     if not isinstance(value.type, types.Number | types.Boolean):
         raise CompileError(f"fragments.full takes a number as the value, not {value.type}.")
     code = yield kind
     return built(code, kind, reader(value, kind.working_type))
 
 
-def _indices(axis: int, count: int, start: Value) -> Steps:
+def _indices(axis: int, count: int, start: Value, warp_rows: int = WARP_ROWS) -> Steps:
     start.expect(types.Integer, "the start")
-    kind = Fragment((1, count) if axis else (count, 1), types.int32)
+    kind = Fragment((1, count) if axis else (count, 1), types.int32, warp_rows)
     code = yield kind
     first = start.to(types.int32) + first_cell(code, kind)[axis]
-    return built(code, kind, lambda row, column: first + (row_step(row) + column_step(column)))
+    return built(code, kind, lambda row, column: first + (kind.row_step(row) + column_step(column)))
 
 
 @instruction()
-def row_indices(count: Constant[int], start: Operand = 0) -> Steps:
+def row_indices(count: Constant[int], start: Operand = 0, warp_rows: Constant[int] = WARP_ROWS) -> Steps:
     """The (count, 1) fragment of int32 that counts up from `start`."""
-    return _indices(0, count, start)
+    return _indices(0, count, start, warp_rows)
 
 
 @instruction()
@@ -51,24 +52,28 @@ def column_indices(count: Constant[int], start: Operand = 0) -> Steps:
 
 
 @instruction()
-def load(source: Value, shape: Constant = None, origin: Value | None = None) -> Steps:
+def load(
+    source: Value, shape: Constant = None, origin: Value | None = None, warp_rows: Constant[int] = WARP_ROWS
+) -> Steps:
     """A tile as a fragment, or the part of an array that has `shape` and starts at `origin`, 0 beyond the edges."""
     if isinstance(source.type, Tile):
-        kind = Fragment(matrix_layout(source).visible_shape, source.type.dtype)
+        kind = Fragment(matrix_layout(source).visible_shape, source.type.dtype, warp_rows)
         if shape not in (None, kind.shape) or origin is not None:
             raise CompileError("fragments.load reads the whole of a tile. Take a part with .rows and .columns.")
         yield kind
         return read_tile(source, kind)
-    kind = Fragment(shape, source.expect(types.Array, "the source, if not a tile").type.dtype)
+    kind = Fragment(shape, source.expect(types.Array, "the source, if not a tile").type.dtype, warp_rows)
     array_axes(source, kind, origin)
     yield kind
     return read_array(source, kind, origin)
 
 
 @instruction()
-def from_registers(registers: Value, shape: Constant, dtype: Constant = types.float32) -> Steps:
+def from_registers(
+    registers: Value, shape: Constant, dtype: Constant = types.float32, warp_rows: Constant[int] = WARP_ROWS
+) -> Steps:
     """The fragment whose `.registers` are this tuple."""
-    kind = Fragment(shape, dtype)
+    kind = Fragment(shape, dtype, warp_rows)
     if [item.type for item in registers.items] != list(kind.storage()):
         raise CompileError(f"{kind} is {len(kind.order)} registers of {kind.register}, not {registers.type}.")
     code = yield kind
@@ -89,7 +94,7 @@ def apply(function: Value, *operands: Value) -> Steps:
     result = calls.result_type(function.type, dtypes)
     if result is None:
         raise CompileError(f"fragments.apply cannot call {function.type} on ({', '.join(map(str, dtypes))}).")
-    kind = Fragment(joint_shape(matrices), types.unliteral(result))
+    kind = joint_fragment(matrices, types.unliteral(result))
     code = yield kind
     compute = as_numba_does(function.type, dtypes, code)
     readers: dict[Value, Any] = {matrix: reader(matrix, matrix.type.working_type) for matrix in matrices}

@@ -6,11 +6,12 @@ from numba.cuda import types
 
 from ..argtypes import bfloat16, float8_e4m3, float8_e5m2
 from ..errors import CompileError
-from ._code import Operand, Value
+from ._code import Operand
+from ._mma_narrow import check_tuple, sync_mixed, sync_scaled
 from ._toolkit import Constant, Steps, instruction
 from .asm import emit, vector
 
-__all__ = ["sync"]
+__all__ = ["sync", "sync_mixed", "sync_scaled"]
 
 _FORMATS = {
     bfloat16: "bf16",
@@ -37,9 +38,9 @@ def sync(a: Operand, b: Operand, total: Operand, dtype: Constant[Any]) -> Steps:
         )
     summed, sum_format = (types.int32, "s32") if isinstance(dtype, types.Integer) else (types.float32, "f32")
     words = (types.uint32, types.int32, *([types.float32] if dtype == types.float32 else []))
-    _check_fragment("a", a, 4, words)
-    _check_fragment("b", b, 2, words)
-    _check_fragment("total", total, 4, (summed,))
+    check_tuple("a", a, 4, words)
+    check_tuple("b", b, 2, words)
+    check_tuple("total", total, 4, (summed,))
     code = yield types.UniTuple(summed, 4)
     name = _FORMATS[dtype]
     template = (
@@ -48,9 +49,3 @@ def sync(a: Operand, b: Operand, total: Operand, dtype: Constant[Any]) -> Steps:
     )
     inputs = (item.bitcast(types.uint32) for item in (*a.items, *b.items))
     return code.pack(emit(code, template, *inputs, tied=total.items, memory=False))
-
-
-def _check_fragment(role: str, fragment: Value, count: int, kinds: tuple[types.Type, ...]) -> None:
-    if len(fragment.items) != count or any(item.type not in kinds for item in fragment.items):
-        given = types.unliteral(fragment.type)
-        raise CompileError(f"mma.sync takes a tuple of {count} {kinds[0]} as `{role}`, not {given}.")

@@ -15,11 +15,13 @@ from ._tma_boxes import (
     check_staging,
     coordinates,
     copy,
+    load_opcode,
     store_boxes,
     store_staged,
 )
 from ._tma_bulk import load_bulk, prefetch_bulk, reduce_bulk, send, store_bulk
 from ._tma_maps import acquire_map, draft_map, prefetch_map, publish_map, release_maps, replace
+from ._tma_rows import gather, scatter
 from ._toolkit import Constant, Steps, instruction
 from .asm import emit, vector
 from .mbarrier import expect_barrier
@@ -28,6 +30,7 @@ __all__ = [
     "acquire_map",
     "commit",
     "draft_map",
+    "gather",
     "load",
     "load_bulk",
     "prefetch",
@@ -38,6 +41,7 @@ __all__ = [
     "reduce_bulk",
     "release_maps",
     "replace",
+    "scatter",
     "send",
     "store",
     "store_bulk",
@@ -47,22 +51,28 @@ __all__ = [
 
 @instruction(needs="cp.async.bulk.tensor")
 def load(
-    tile: Value, tensor_map: Value, origin: Value, barrier: Value, multicast: Operand = None, cache: Constant = None
+    tile: Value,
+    tensor_map: Value,
+    origin: Value,
+    barrier: Value,
+    multicast: Operand = None,
+    cache: Constant = None,
+    pair: Constant[bool] = False,
 ) -> Steps:
     """Starts to fill a tile of one or more boxes. The barrier counts `tile.nbytes`, also at the array's edge.
 
     With `multicast`, a bit for each rank, the same tile and barrier of those blocks of the cluster receive it.
+    With `pair`, for `tcgen05`, the barrier is that of the even block of each pair (assembled, not run).
     """
     check_origin(tensor_map, origin)
     expect_barrier(barrier, multicast)
     check_policy("tma.load", cache)
     parts, ndim = boxes(tile, tensor_map), tensor_map.type.ndim
     code = yield None
-    space = "cta" if multicast is None else "cluster"
-    opcode = f"cp.async.bulk.tensor.{ndim}d.shared::{space}.global.mbarrier::complete_tx::bytes"
+    opcode, signalled = load_opcode(f"{ndim}d", barrier, multicast, pair)
     for row, column, offset in parts:
         start = coordinates(tensor_map, origin, row, column)
-        values = [tile.member("address") + offset, tensor_map, barrier.member("address"), *start]
+        values = [tile.member("address") + offset, tensor_map, signalled, *start]
         copy(code, opcode, f"[%0], [%1, {vector(3, ndim)}], [%2]", values, cache, multicast)
     return None
 

@@ -84,6 +84,8 @@ def _matrix(tile: Value, operand: str) -> MatrixLayout:
 
 
 def _check_product(total: Accumulator, a: Tile | Fragment, b: Tile, saturate: bool) -> None:
+    if isinstance(a, Fragment) and a.warp_rows != total.warp_rows:
+        raise CompileError(f"wgmma.mma takes a fragment with warp_rows={total.warp_rows} as `a`, not {a}.")
     left, right = (a.element if isinstance(a, Fragment) else a.layout.element), b.layout.element
     if not any({left.name, right.name} <= set(f.operands) and total.element.name in f.accumulators for f in _FAMILIES):
         offered = "; ".join(f"{' and '.join(f.operands)} into {' or '.join(f.accumulators)}" for f in _FAMILIES)
@@ -104,7 +106,7 @@ def _check_product(total: Accumulator, a: Tile | Fragment, b: Tile, saturate: bo
         raise CompileError(f"wgmma.mma saturates only integers, not {left}.")
 
 
-def _a_registers(code: Code, a: Value) -> list[Value]:
+def a_registers(code: Code, a: Value) -> list[Value]:
     """A's registers, four for each instruction. The 16-bit types lie as an accumulator does; the others are shuffled."""
     kind, registers = a.type, stored_registers(a)
     if kind.element.itemsize == 2:
@@ -166,7 +168,7 @@ def mma(
     # After the accumulator come the flag, B's descriptor, and A's descriptor or registers.
     b_low, b_high = _descriptor_words(b, right)
     a_low, a_high = (None, 0) if left is None else _descriptor_words(a, left)
-    inputs = [accumulate.to(types.boolean), b_low, *(_a_registers(code, a) if a_low is None else [a_low])]
+    inputs = [accumulate.to(types.boolean), b_low, *(a_registers(code, a) if a_low is None else [a_low])]
 
     def describe(name: str, operand: int, offset: int, high: int) -> str:
         return f"add.u32 low, %{operand}, {offset // CHUNK_BYTES}; mov.b64 {name}, {{low, {high:#x}}};"
