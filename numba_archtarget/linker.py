@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from . import _assembler, _nvjitlink, features, nvrtc, nvvm, toolkit
+from ._c_source import as_folders
 from ._linking import diagnosis, fitting, resolving
 from ._linking import lto as _lto
 from ._linking.inputs import Input, read, read_all
@@ -60,7 +61,7 @@ def link(
     if lto is None:
         lto = any(isinstance(item, Binary) and item.kind == "ltoir" for item in items)
     build = functools.partial(
-        _build, target=target, lto=lto, debug=debug, lineinfo=lineinfo, include_paths=tuple(include_paths)
+        _build, target=target, lto=lto, debug=debug, lineinfo=lineinfo, include_paths=as_folders(include_paths)
     )
     options = _options(max_registers, debug, lineinfo, relocatable)
 

@@ -46,7 +46,9 @@ def read(item: Input, name: str | None = None) -> Binary | Source:
 def read_all(inputs: Iterable[Input] | Input) -> list[Binary | Source]:
     """Each input once, also where two declarations bring the same code under different names."""
     distinct: dict[object, Binary | Source] = {}
-    for item in map(read, [inputs] if isinstance(inputs, str | bytes) or not isinstance(inputs, Iterable) else inputs):
+    if isinstance(inputs, str | bytes | bytearray | memoryview) or not isinstance(inputs, Iterable):
+        inputs = [inputs]
+    for item in map(read, inputs):
         if isinstance(item, Source):
             distinct.setdefault(dataclasses.replace(item, name="", folder=str(item.path.parent)), item)
         else:

@@ -48,9 +48,9 @@ def assemble_whole(code: Binary, target: Target, options: Sequence[str]) -> _nvj
     """
     kernels = [symbol.name for symbol in ptx.symbols(code) if symbol.kind == "kernel"]
     body = re.sub(r"(?m)^\.(?:version|target|address_size)\b.*", "", code.text.encode("ascii", "replace").decode())
-    inline = json.dumps(f"ret; }}\n{body}\n.visible .entry __nat_after() {{".replace("%", "%%"))
+    inline = json.dumps(f"ret; }}\n{body}\n.visible .entry __nat_after() {{")
     source = nvrtc.Source(
-        f'extern "C" __global__ void __nat_before() {{ asm volatile({inline} ::); }}',
+        f'extern "C" __global__ void __nat_before() {{ asm volatile({inline}); }}',
         code.name,
         ("-rdc=false", *(f"-Xptxas={option}" for option in ("-v", f"--entry={','.join(kernels)}", *options))),
     )

@@ -98,7 +98,7 @@ def _ltoir_target(ltoir: Binary) -> Target:
     major, rest = divmod(fields[_LTOIR_CAPABILITY], 100)
     target = Target(major, rest // 10, "a" if fields.get(_LTOIR_ARCH_SPECIFIC) else "")
     # CUDA 13 still writes the old number of the chip that it renamed.
-    return Target(*target.chip, target.suffix) if unpack(ltoir, "BB", 4) >= _LTOIR_OF_CUDA_13 else target
+    return Target.parse((*target.chip, target.suffix)) if unpack(ltoir, "BB", 4) >= _LTOIR_OF_CUDA_13 else target
 
 
 def _fatbins(binary: Binary) -> Iterator[Member]:

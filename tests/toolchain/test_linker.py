@@ -27,7 +27,7 @@ SETS_REGISTERS = """
 extern "C" __device__ int f(int);
 extern "C" __global__ void BOUNDS k(int *p) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    printf("%d", *p = f(*p));
+    for (int i = 0; i < p[1]; i++) printf("%d", *p = f(*p));
 }
 """
 BOUNDED = SETS_REGISTERS.replace("BOUNDS", "__launch_bounds__(384, 1)")
@@ -156,6 +156,13 @@ def test_lto_keeps_setmaxnreg(target, settings):
     assert "USETMAXREG" in sass(linked)
     assert list(binaries.cubin.kernels(result)) == ["k"]
     assert [str(*binaries.targets(each)) for each in (result, *linked.modules())] == [target, target]
+
+
+def test_a_family_target_gets_the_same_machine_code_as_its_first_chip():
+    family, specific = (
+        Elf(Binary("cubin", linker.link([BOUNDED, callee()], t, lto=True).cubin)) for t in ("100f", "100a")
+    )
+    assert family.contents(family.find(".text.k")) == specific.contents(specific.find(".text.k")) != b""
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100f"])
