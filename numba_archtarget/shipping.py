@@ -9,14 +9,15 @@ from typing import Any
 
 from numba.cuda import types
 
-from . import analysis, building, bundle, finishing, selection
+from . import analysis, building, bundle, finishing, selection, toolkit
 from .cache import write_atomically
 from .compiled import CompiledKernel
-from .errors import BundleError, LaunchError
+from .errors import BundleError, Error, LaunchError
 from .fingerprint.links import has_callbacks
 from .options import Options
 from .parallel import run_all
 from .runtime import arguments, device
+from .runtime.images import Image
 from .runtime.launch import Launcher
 from .runtime.program import Program
 from .selection import Selection
@@ -169,9 +170,18 @@ def _build(function: Callable, argtypes: tuple, chosen: Selection, options: Opti
     return dataclasses.replace(compiled, make_modules=lambda: modules, features=())
 
 
+def _finish(kernel: CompiledKernel, capability: tuple[int, int]) -> Image:
+    try:
+        toolkit.library("nvrtc")
+        toolkit.library("nvJitLink")
+    except Error:
+        return kernel.modules  # a machine that only runs bundles needs no toolkit: the driver links them
+    return finishing.finish(kernel, capability)
+
+
 def _program(kernel: CompiledKernel) -> Program:
     return Program(
         kernel,
-        finish=functools.partial(finishing.finish, kernel),
+        finish=functools.partial(_finish, kernel),
         memsys=lambda: finishing.memory_system(kernel.target, device.current_device().capability),
     )

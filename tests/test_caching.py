@@ -106,15 +106,16 @@ def test_a_cache_warmed_with_no_gpu_runs_with_no_compile(tmp_path):
 
 @pytest.mark.parametrize("part", ["toolkit", "numba", "own source"])
 def test_another_toolchain_or_package_misses(monkeypatch, tmp_path, part):
-    monkeypatch.setattr(fingerprint, "_PACKAGE", tmp_path)
-    monkeypatch.setattr(fingerprint, "_environment", fingerprint._environment.__wrapped__)
+    source = machine(tmp_path / "package") / "f.cu"
+    monkeypatch.setattr(fingerprint, "_OWN_SOURCE", fingerprint._source_digest(tmp_path))
     assert [cached().from_cache, cached().from_cache] == [False, True]
     if part == "toolkit":
         monkeypatch.setattr(toolkit, "identity", lambda: "another build")
     elif part == "numba":
         monkeypatch.setattr("numba.__version__", "0.99.0")
     else:
-        (tmp_path / "edited.py").write_text("")
+        source.write_text("edited")
+        monkeypatch.setattr(fingerprint, "_OWN_SOURCE", fingerprint._source_digest(tmp_path))
     assert not cached().from_cache
 
 

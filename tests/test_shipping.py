@@ -10,8 +10,10 @@ from numba.cuda import types
 from support import ptx_targets, run_python
 
 import numba_archtarget as nat
+from numba_archtarget import toolkit
 from numba_archtarget.binaries import Binary, cubin
 
+VERSION_1 = Path(__file__).parent / "fixtures" / "bundle_v1.zip"
 SIGNATURES = ["void(float32[::1], float32)", "void(float64[::1], float64)"]
 SOURCE = 'extern "C" __device__ int architecture() { return __CUDA_ARCH__; }'
 
@@ -68,6 +70,13 @@ def test_a_jitted_closure_keeps_its_options_and_shows_progress(tmp_path, capsys)
         (10, 64, 32),
     ]
     assert "2/2" in capsys.readouterr().err
+
+
+def test_gpus_get_the_fewest_cubins_that_cover_them(tmp_path):
+    path = nat.export(scale, SIGNATURES[0], gpus=[80, 86, 89, 90], path=tmp_path / "k.zip", progress=False)
+    assert list(map(str, nat.load(path).targets)) == ["sm_80", "sm_90"]
+    with pytest.raises(TypeError, match="either targets or gpus"):
+        nat.export(scale, SIGNATURES, 80, path, gpus=80)
 
 
 def test_a_failed_export_names_the_target_and_keeps_the_old_file(exported):
@@ -135,8 +144,18 @@ def test_launches_its_cubin_or_its_ptx(exported, targets, architecture):
 
 
 @pytest.mark.gpu(target="sm_90a")
+def test_with_no_toolkit_the_driver_finishes_the_ptx(monkeypatch):
+    def missing(name):
+        raise nat.Error(f"{name} was not found")
+
+    monkeypatch.setattr(toolkit, "library", missing)
+    monkeypatch.setenv("NUMBA_CUDA_FORCE_CC", "8.0")
+    check_launch(nat.load(VERSION_1), 800)
+
+
+@pytest.mark.gpu(target="sm_90a")
 def test_the_version_1_fixture_launches(monkeypatch):
-    loaded = nat.load(Path(__file__).parent / "fixtures" / "bundle_v1.zip")
+    loaded = nat.load(VERSION_1)
     check_launch(loaded, 900)
     monkeypatch.setenv("NUMBA_CUDA_FORCE_CC", "8.0")
     check_launch(loaded, 800)

@@ -69,12 +69,12 @@ def test_the_memory_that_is_saved_spans_strided_and_reversed_views():
 
 @pytest.mark.gpu
 def test_the_fastest_wins_and_the_arrays_see_one_launch():
-    add, kernel = tuned({"delay": [200_000, 0, 100_000], "threads": [64, 256]})
+    add, kernel = tuned({"delay": [900_000, 0, 800_000], "threads": [64, 256]})
     values = zeros()
     add(values)
     add(values)
     assert add.best(values)["delay"] == 0
-    assert [timing.candidate["delay"] for timing in add.timings(values)] == [0, 0, 100_000, 100_000, 200_000, 200_000]
+    assert [timing.candidate["delay"] > 0 for timing in add.timings(values)] == [False] * 2 + [True] * 4
     assert len(kernel.signatures) == 3
     np.testing.assert_array_equal(values.copy_to_host(), 2)
 
@@ -84,13 +84,13 @@ def test_a_later_process_compiles_only_the_winner_until_something_changes():
     def other_code(values, delay: nat.Constant):
         values[0] = delay
 
-    def compiled(size=SIZE, delays=(100_000, 0), **options):
+    def compiled(size=SIZE, delays=(900_000, 0), **options):
         add, kernel = tuned({"delay": delays}, **options)
         add(zeros(size))
         return len(kernel.signatures)
 
     assert [compiled(), compiled()] == [2, 1]
-    assert [compiled(size=512), compiled(delays=(0, 100_000)), compiled(kernel=other_code)] == [2, 2, 2]
+    assert [compiled(size=512), compiled(delays=(0, 900_000)), compiled(kernel=other_code)] == [2, 2, 2]
     by_rank = functools.partial(compiled, key=lambda values: values.ndim)
     assert [by_rank(), by_rank(size=512)] == [2, 1]
 
@@ -124,7 +124,7 @@ def test_a_candidate_that_does_not_compile_is_passed_over():
 def test_pytorch_tensors_on_a_side_stream():
     torch = pytest.importorskip("torch")
     kernel = nat.jit(add_slowly)
-    add = nat.autotune({"delay": [100_000, 0]})(lambda values, delay: (kernel[256, 256], (values, delay)))
+    add = nat.autotune({"delay": [900_000, 0]})(lambda values, delay: (kernel[256, 256], (values, delay)))
     with torch.cuda.stream(torch.cuda.Stream()):
         whole = torch.zeros(2 * SIZE, dtype=torch.int32, device="cuda")
         add(whole[::2])

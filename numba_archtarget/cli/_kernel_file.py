@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import hooks
+from numba.cuda import types
+
+from .. import argtypes, hooks
 from ..errors import Error
 from ..target import Target, listing
 from ._environment import forcing
@@ -46,9 +48,12 @@ def load(file: Path, name: str | None, target: Target | None) -> Any:
     raise Error(f"{problem} Its kernels: {listing(kernels or ['none'], 'and')}.")
 
 
-def declared_signatures(kernel: Any) -> list[Any]:
-    if signatures := getattr(kernel, "signatures", None):
-        return list(signatures)
+def signatures(kernel: Any, texts: list[str]) -> list[Any]:
+    """Those typed, which may use Numba's types, ours and the names in the kernel's file, or else its own."""
+    ours = {name: getattr(argtypes, name) for name in argtypes.__all__}
+    names = {**getattr(kernel, "py_func", kernel).__globals__, **vars(types), **ours}
+    if found := [eval(text.strip(), names) for text in texts] or getattr(kernel, "signatures", None):
+        return list(found)
     raise Error(f"{kernel.__name__} declares no signature. Give one, such as -s 'void(float32[::1], int32)'.")
 
 

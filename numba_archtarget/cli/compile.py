@@ -63,9 +63,9 @@ def _python(
     arguments: argparse.Namespace, file: Path, name: str | None, targets: list[Target], kind: str | None
 ) -> list[_Result]:
     kernel = _kernel_file.load(file, name, targets[0] if targets else None)
-    signatures = arguments.signature or _kernel_file.declared_signatures(kernel)
     options: dict[str, Any] = {option: True for option in ("cache", "lineinfo") if getattr(arguments, option)}
     with _kernel_file.mistakes_in_words(file):
+        signatures = _kernel_file.signatures(kernel, arguments.signature)
         *_, own = building.prepare(kernel, signatures[0], {})
         options["link"] = [*own.link, *arguments.link]
         if kind == "zip":

@@ -27,7 +27,7 @@ def main(arguments: argparse.Namespace) -> int:
     hooks.install()
     kernels = importlib.import_module(f"{__package__}._demo_kernels")
     with forcing(TARGET), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Grid size")  # one block is all that the demo needs
+        warnings.filterwarnings("ignore", ".*Grid size")  # one block is all that the demo needs
         replace = kernels.replace_and_load.compile("void(uint8[::1], float32[:, ::1], int32, float32[:, ::1])")
         _describe(replace.compiled, r"tensormap\.replace.*;", replace.compiled.ptx)
         product = kernels.tile_product.compile("void(uint16[:, ::1], uint16[:, ::1], float32[:, ::1])")

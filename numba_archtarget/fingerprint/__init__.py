@@ -24,7 +24,6 @@ from .values import Compiled, Fingerprint, Linked, Named
 
 __all__ = ["KernelKey", "UncacheableError"]
 
-_PACKAGE = Path(__file__).parent.parent
 _SOURCE_SUFFIXES = (".py", ".cu", ".cuh", ".h")
 
 
@@ -73,12 +72,18 @@ class KernelKey:
         ingredients.forget_compiled(self._walk.reached, self._walk.codes)
 
 
-@functools.cache
+def _source_digest(package: Path) -> bytes:
+    digest = hashlib.sha256()
+    for folder, _, names in sorted(os.walk(package)):
+        for name in sorted(name for name in names if name.endswith(_SOURCE_SUFFIXES)):
+            digest.update(hashlib.sha256(Path(folder, name).read_bytes()).digest())
+    return digest.digest()
+
+
+# An editable install changes with no new version. It is read at import, so that it is the code that this process runs.
+_OWN_SOURCE = _source_digest(Path(__file__).parent.parent)
+
+
 def _environment() -> tuple[object, ...]:
     versions = [package.__version__ for package in (llvmlite, numba, numba_cuda, numpy)]
-    # The version of this package would not do: an editable install changes without it.
-    own = hashlib.sha256()
-    for folder, _, names in sorted(os.walk(_PACKAGE)):
-        for name in sorted(name for name in names if name.endswith(_SOURCE_SUFFIXES)):
-            own.update(hashlib.sha256(Path(folder, name).read_bytes()).digest())
-    return sys.implementation.cache_tag, *versions, own.digest(), toolkit.identity()
+    return sys.implementation.cache_tag, *versions, _OWN_SOURCE, toolkit.identity()

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import itertools
 import json
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -73,7 +74,7 @@ class Tuned:
     def best(self, *args: Any, **keywords: Any) -> Candidate:
         """The winner for these arguments on the current device, from memory, from the disk cache or by timing."""
         problem = self._key(*args, **keywords)
-        remembered = device.current_device().index, selection.forced_target(), problem
+        remembered = device.current_device(), problem, *map(os.environ.get, selection.VARIABLES)
         if remembered not in self._winners:
             self._winners[remembered] = self.candidates[self._choose(problem, args, keywords)]
         return self._winners[remembered]

@@ -51,6 +51,13 @@ def test_the_target_in_force_serves_by_default(command, monkeypatch):
     assert "sm_86" in command("compile", "library.cu").out
 
 
+def test_a_signature_may_use_our_types_and_the_files_names(command):
+    Path("my kernels.py").write_text("TILE = 64\ndef kernel(tiles, stages): pass")
+    signature = " void(tensor_map_type(bfloat16, (TILE, TILE)), Constant(4))"
+    (row,) = command("compile", "my kernels.py:kernel", "-s", signature, "-t", "90", "--json").json
+    assert row["parameters"] == ["tensor_map(bfloat16, box (64, 64), swizzle 128)", "constant 4"]
+
+
 def test_it_warms_the_cache(command):
     words = "compile", "my kernels.py:lazy", "-s", "void(int8[:])", "-t", "90a", "--cache", "--json"
     assert [command(*words).json[0]["from_cache"] for _ in range(2)] == [False, True]
