@@ -20,7 +20,7 @@ from numba import cuda
 import numba_archtarget as nat
 
 BLOCKS, THREADS = 128, 128
-BATCH, ROUNDS = 200, 101
+BATCH, ROUNDS = 200, 51
 MANY_LAUNCHES = 100_000
 
 CUDA_C = """
@@ -47,7 +47,7 @@ def contenders():
     a, b, out = tensors = [torch.randn(BLOCKS * THREADS, device="cuda") for _ in range(3)]
     x, y, z = map(cupy.from_dlpack, tensors)
     u, v, w = map(cuda.as_cuda_array, tensors)
-    ours, raw = nat.jit(add), cupy.RawKernel(CUDA_C, "add")
+    ours, stock, raw = nat.jit(add), cuda.jit(add), cupy.RawKernel(CUDA_C, "add")
     ways = {
         "PyTorch tensors": lambda: ours[BLOCKS, THREADS](a, b, out),
         "CuPy arrays": lambda: ours[BLOCKS, THREADS](x, y, z),
@@ -55,10 +55,8 @@ def contenders():
         "bound": ours[BLOCKS, THREADS].bind(a, b, out),
         "Triton": lambda: triton_add[(BLOCKS,)](a, b, out, THREADS),
         "RawKernel": lambda: raw((BLOCKS,), (THREADS,), (x, y, z)),
+        "stock, PyTorch tensors": lambda: stock[BLOCKS, THREADS](a, b, out),
     }
-    if hasattr(np, "row_stack"):  # stock cannot compile without it
-        stock = cuda.jit(add)
-        ways["stock, PyTorch tensors"] = lambda: stock[BLOCKS, THREADS](a, b, out)
     for name, launch in [*ways.items()] * 2:
         out.fill_(torch.nan)
         launch()
@@ -96,7 +94,7 @@ def growth():
 
     def run(steps):
         for step in steps:
-            mark[1 + step % 1000, 1](out[step % 64 :], step)
+            mark[BLOCKS + step % 1000, 1](out[step % 64 :], step)
         assert out[steps[-1] % 64] == steps[-1]
         gc.collect()
         pages = int(Path("/proc/self/statm").read_text().split()[1])

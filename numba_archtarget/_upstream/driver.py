@@ -1,5 +1,6 @@
 """What numba-cuda keeps for each context: its modules, NRT's memory system, and host arrays on their way."""
 
+import functools
 import os
 import warnings
 from collections.abc import Callable, MutableMapping
@@ -24,7 +25,23 @@ def per_thread_default_stream() -> bool:
 
 def modules_of_current_context() -> MutableMapping[Any, Any]:
     """The table that `cuda.close()` and `Context.reset()` empty. Numba has one for primary contexts only."""
-    return cuda.current_context().modules
+    context = cuda.current_context()
+    _let_reopen(context.device.id)
+    return context.modules
+
+
+@functools.cache
+def _let_reopen(index: int) -> None:
+    """Make a device usable after `cuda.close()`, which releases a primary context that stock never retains again."""
+    device = cuda.gpus[index]
+    get_primary_context = device.get_primary_context
+
+    def retaining() -> Any:
+        if device.primary_context is None:
+            cuda.driver.driver.cuDevicePrimaryCtxRetain(index)
+        return get_primary_context()
+
+    device.get_primary_context = retaining
 
 
 def nrt_statistics_wanted() -> bool:

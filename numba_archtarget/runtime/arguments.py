@@ -59,6 +59,8 @@ def _each(convert: Callable[[Any], Any], value: Any) -> Any:
 
 
 def _view_if_known(value: Any) -> Any:
+    if type(value) is int:  # stock's dispatcher would match any integer to int64
+        return np.uint64(value) if 2**63 <= value < 2**64 else value
     bare = hint_of(value)[1]
     library = library_of(bare)
     if library in ("torch", "cupy"):

@@ -88,6 +88,13 @@ class ArrayView:
             raise ValueError(f"The shape {tuple(shape)} needs {len(shape)} strides, not {len(strides)}.")
         return replace(self, shape=tuple(shape), strides=tuple(strides))
 
+    def view(self, dtype: Any) -> "ArrayView":
+        """The same memory as elements of another type of the same size."""
+        element = elements.of(dtype)
+        if element.itemsize != self.itemsize:
+            raise ValueError(f"{element} takes {element.itemsize} B, but {self.dtype} takes {self.itemsize} B.")
+        return replace(self, element=element)
+
     @property
     def parameter(self) -> Parameter:
         layout = layout_of(self.shape, self.strides, self.itemsize)
@@ -137,21 +144,22 @@ def layout_of(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -
 
 
 def _view_tensor(tensor: Any) -> ArrayView:
-    if tensor.is_conj() or tensor.is_neg():
+    element, shape, strides = _tensor_layout(tensor.dtype, tensor.shape, tensor.stride())
+    if tensor.is_neg() or (element.ptx is None and tensor.is_conj()):
         raise LaunchError(
             "PyTorch has not yet applied this tensor's conjugation or negation to its memory. "
             "Pass tensor.resolve_conj().resolve_neg()."
         )
-    element = _element(tensor.dtype)
-    itemsize = element.itemsize
-    strides = tuple([stride * itemsize for stride in tensor.stride()])
     if not tensor.is_cuda:
-        return ArrayView(
-            tensor.data_ptr(), tuple(tensor.shape), strides, element, tensor, on_host=not tensor.is_pinned()
-        )
+        return ArrayView(tensor.data_ptr(), shape, strides, element, tensor, on_host=not tensor.is_pinned())
     device = tensor.get_device()
-    current_stream = streams.current_of("torch", device)
-    return ArrayView(tensor.data_ptr(), tuple(tensor.shape), strides, element, tensor, current_stream, device)
+    return ArrayView(tensor.data_ptr(), shape, strides, element, tensor, streams.current_of("torch", device), device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _tensor_layout(dtype: Any, shape: Any, strides: Any) -> tuple[Element, tuple[int, ...], tuple[int, ...]]:
+    element = elements.of(dtype)
+    return element, tuple(shape), tuple(stride * element.itemsize for stride in strides)
 
 
 def _view_dlpack(array: Any, stream: int) -> ArrayView:

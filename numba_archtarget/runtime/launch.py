@@ -1,6 +1,5 @@
 """`kernel[grid, block](...)`: the front that jitted kernels and loaded bundles share."""
 
-import ctypes
 import functools
 import operator
 import pickle
@@ -11,9 +10,8 @@ from cuda.core import Stream
 
 from .._upstream.launching import LaunchConfiguration, dimensions
 from ..errors import LaunchError
-from . import arguments, driver, routes, shapes, streams
+from . import arguments, native, routes, shapes, streams
 from .loading import Function
-from .packing import Frame
 from .program import Program, launch_failure
 
 _LAUNCHES_KEPT = 256
@@ -145,11 +143,21 @@ class Launch(LaunchConfiguration):
         if program.compiled.needs.debug or program.compiled.needs.checks or packed.afterwards or len(sources) > 1:
             return general
 
-        @functools.lru_cache(maxsize=_BOUND_STREAMS_KEPT)
-        def arguments_for(stream: int, keep: object = resolved) -> tuple[Any, ...]:
-            return Frame(function.pointer, shapes.CONFIG.pack(config[0], stream, config[1]), packed).arguments
+        send, context = native.sender(function, packed.offsets), function.context
+        current_stream = sources.pop() if sources else stream.__index__
 
-        return _bound(function, arguments_for, sources.pop() if sources else stream.__index__, general)
+        @functools.lru_cache(maxsize=_BOUND_STREAMS_KEPT)
+        def data_for(stream: int, keep_alive: object = resolved) -> bytes:
+            return native.HEAD.pack(config[0], stream, config[1], context) + packed.data
+
+        def launch() -> None:
+            status = native.ELSEWHERE if function.context is None else send(data_for(current_stream()))
+            if status == native.ELSEWHERE:
+                general()
+            elif status:
+                raise launch_failure(function, status)
+
+        return launch
 
     def occupancy(self, *args: Any) -> shapes.Occupancy:
         """How many blocks, and clusters, of this launch the GPU holds at once. The grid's size does not matter."""
@@ -181,24 +189,3 @@ class Launch(LaunchConfiguration):
         if self.pre_launch_callbacks:
             raise pickle.PicklingError("Cannot pickle configured launches with pre-launch callbacks")
         return Launch, (self.dispatcher, self._shape, self._stream)
-
-
-def _bound(
-    function: Function,
-    arguments_for: Callable[[int], tuple[Any, ...]],
-    current_stream: streams.CurrentStream,
-    general: Callable[[], None],
-) -> Callable[[], None]:
-    launch_kernel, get_context = driver.entry_point("cuLaunchKernelEx"), driver.entry_point("cuCtxGetId")
-    slots: list[tuple[Any, Any]] = []
-
-    def launch() -> None:
-        slot = slots.pop() if slots else (context := ctypes.c_uint64(), ctypes.byref(context))
-        elsewhere = get_context(None, slot[1]) or slot[0].value != function.context
-        slots.append(slot)
-        if elsewhere:
-            general()
-        elif status := launch_kernel(*arguments_for(current_stream())):
-            raise launch_failure(function, status)
-
-    return launch

@@ -1,6 +1,5 @@
 """A kernel in one context, from its load until the context is reset or nothing can launch it any more."""
 
-import ctypes
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
@@ -47,7 +46,6 @@ class Function:
                 f"The driver, for CUDA {'.'.join(map(str, driver_version() or ()))}, cannot load {compiled.name} "
                 f"({compiled.target}) on the {self.device.name}: {error}"
             ) from None
-        self.pointer = ctypes.c_void_p.from_param(int(self.handle))
         self.max_threads = self.attribute("MAX_THREADS_PER_BLOCK")
         self.max_dynamic_bytes = self.device.max_shared_bytes - self.attribute("SHARED_SIZE_BYTES")
         self.set_attribute("MAX_DYNAMIC_SHARED_SIZE_BYTES", self.max_dynamic_bytes)

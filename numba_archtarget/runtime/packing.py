@@ -1,6 +1,5 @@
 """Any argument as the bytes that a kernel reads. Each of the kernel's parameters takes a whole number of words."""
 
-import ctypes
 import math
 import operator
 import struct
@@ -20,20 +19,9 @@ from ..parameters import Parameter
 from . import driver
 from .arguments import Typed, parameter_of
 from .arrays import ArrayView, c_strides, library_of
-from .shapes import CONFIG
 
 WORD = 8
 _WORD_MASK = 2**64 - 1
-
-
-class Frame:
-    """A CUlaunchConfig and the parameters in one buffer. `arguments` are those of cuLaunchKernelEx."""
-
-    def __init__(self, function: Any, config: bytes, packed: "Packing") -> None:
-        self.buffer = ctypes.create_string_buffer(config + packed.data)
-        start = ctypes.addressof(self.buffer) + CONFIG.size
-        pointers = (ctypes.c_void_p * len(packed.offsets))(*[start + offset for offset in packed.offsets])
-        self.arguments = ctypes.byref(self.buffer), function, ctypes.byref(pointers) if pointers else None, None
 
 
 class Packing:

@@ -1,5 +1,6 @@
 """A compiled kernel that can run: it loads itself into each context, and launches with any arguments."""
 
+import ctypes
 import math
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from . import arguments, driver, images, nrt, reports, shapes, streams
 from .device import current_device
 from .images import Image
 from .loading import Callback, Function
-from .packing import ArgumentError, Frame, Packing
+from .packing import ArgumentError, Packing
 
 _loading = threading.RLock()  # a setup callback may launch a kernel of its own
 
@@ -44,7 +45,11 @@ class Program:
 
     def bind(self) -> Function:
         """The kernel in the current context, loaded if need be."""
-        context = driver.current_context()
+        try:
+            context = driver.current_context()
+        except driver.DriverError:
+            reports.raise_earlier_failure(self.compiled.name)
+            raise
         function = self._functions.get(context)
         if function is None or function.context is None:
             with _loading:
@@ -97,9 +102,12 @@ class Program:
     def run(self, function: Function, config: tuple[bytes, bytes], args: Sequence[Any], stream: int) -> Packing:
         """Launch with arguments that `arguments.resolve` has prepared."""
         packing = self.pack(args, stream, function.device.index)
-        frame = Frame(function.pointer, shapes.CONFIG.pack(config[0], stream, config[1]), packing)
+        data = ctypes.create_string_buffer(bytes(packing.data))
+        start = ctypes.addressof(data)
+        pointers = (ctypes.c_void_p * len(packing.offsets))(*[start + offset for offset in packing.offsets])
+        configuration, kernel = shapes.CONFIG.pack(config[0], stream, config[1]), ctypes.c_void_p(int(function.handle))
         reports.before_launch(function, stream)
-        if status := driver.entry_point("cuLaunchKernelEx")(*frame.arguments):
+        if status := driver.entry_point("cuLaunchKernelEx")(configuration, kernel, pointers, None):
             raise launch_failure(function, status)
         reports.after_launch(function, stream)
         for finish in packing.afterwards:
@@ -144,6 +152,5 @@ class Program:
 
 
 def launch_failure(function: Function, status: int) -> LaunchError:
-    if report := reports.failed_check(function):
-        return LaunchError(f"Cannot launch {function.compiled.name}, since a check failed earlier: {report}")
+    reports.raise_earlier_failure(function.compiled.name)
     return driver.DriverError(f"The launch of {function.compiled.name} failed with {driver.explain(status)}.")

@@ -1,6 +1,7 @@
 """What a kernel tells the host when it fails: the exception of a debug build, and the report of `checks=True`."""
 
 import ctypes
+import mmap
 import re
 import struct
 from collections.abc import Iterator
@@ -16,7 +17,8 @@ from .loading import Function
 # A trap kills the context and its memory, so the report goes to pinned host memory. device/_checks.py writes it.
 _REPORT_POINTER = "nat_check_report"
 _REPORT = struct.Struct("<II3I3I4q960s")
-_report_addresses: dict[int | None, int] = {}  # by context, with which the memory is freed
+# By the context's handle, since a lost context does not even tell its ID: that ID, and the memory.
+_reports: dict[int, tuple[int | None, mmap.mmap]] = {}
 
 _CONTEXT_IS_LOST = "The GPU stopped the kernel, and with it all CUDA work of this process: restart it."
 
@@ -27,18 +29,28 @@ def connect(function: Function) -> None:
         return
     if (pointer := function.global_address(_REPORT_POINTER)) is None:
         return
-    if function.context not in _report_addresses:
-        address = int(driver.call(cu.cuMemHostAlloc, _REPORT.size, cu.CU_MEMHOSTALLOC_DEVICEMAP))
-        ctypes.memset(address, 0, _REPORT.size)
-        _report_addresses[function.context] = address
-    driver.call(cu.cuMemcpyHtoD, pointer, struct.pack("<Q", _report_addresses[function.context]), 8)
+    handle = int(driver.call(cu.cuCtxGetCurrent))
+    is_new = handle not in _reports or _reports[handle][0] != function.context
+    memory = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE) if is_new else _reports[handle][1]
+    host = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    if is_new:
+        driver.call(cu.cuMemHostRegister, host, len(memory), cu.CU_MEMHOSTREGISTER_DEVICEMAP)
+        _reports[handle] = function.context, memory
+    address = int(driver.call(cu.cuMemHostGetDevicePointer, host, 0))
+    driver.call(cu.cuMemcpyHtoD, pointer, struct.pack("<Q", address), 8)
     driver.call(cu.cuStreamSynchronize, streams.DEFAULT)  # the kernel may go to any stream
 
 
-def failed_check(function: Function) -> str | None:
-    """The words of a check that has failed in this kernel's context."""
-    address = _report_addresses.get(function.context)
-    return None if address is None else describe(ctypes.string_at(address, _REPORT.size))
+def _failed_check() -> str | None:
+    """The words of a check that has failed in the current context."""
+    _, memory = _reports.get(int(cu.cuCtxGetCurrent()[1] or 0), (None, None))
+    return None if memory is None else describe(memory[: _REPORT.size])
+
+
+def raise_earlier_failure(name: str) -> None:
+    """Where the driver refuses a kernel, the cause may be a check that failed in one before it."""
+    if report := _failed_check():
+        raise LaunchError(f"Cannot launch {name}, since a check failed earlier: {report}") from None
 
 
 def describe(report: bytes) -> str | None:
@@ -62,7 +74,7 @@ def after_launch(function: Function, stream: int) -> None:
     if not (compiled.needs.debug or compiled.needs.checks) or streams.is_capturing(stream):
         return
     (status,) = cu.cuStreamSynchronize(stream)
-    if report := failed_check(function):
+    if status and (report := _failed_check()):
         raise LaunchError(f"A check failed in {compiled.name}: {report}")
     if status:
         raise driver.DriverError(f"{compiled.name} failed with {driver.explain(status)}. {_CONTEXT_IS_LOST}")

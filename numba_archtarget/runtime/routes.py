@@ -5,7 +5,6 @@ any test fails it returns nothing, having done nothing. So it decides nothing it
 general path made, for arguments that Numba would type in the same way.
 """
 
-import ctypes
 import functools
 import os
 import struct
@@ -16,10 +15,10 @@ import numpy as np
 
 from .. import elements
 from ..parameters import TENSOR_MAP_BYTES, Parameter
-from . import driver, shapes, streams
+from . import native, streams
 from .arrays import ArrayView, layout_of, library_of
 from .loading import Function
-from .packing import WORD, Frame, Packing
+from .packing import WORD, Packing
 from .program import Program, launch_failure
 
 Route = Callable[[Any, tuple[Any, ...]], bool | None]
@@ -35,24 +34,19 @@ def route(launch, args):
     stream = launch._stream
     if stream is None:
         stream = {stream}
-    slot = slots.pop() if slots else new_slot()  # threads share the route, so each takes a buffer of its own
-    buffer, arguments, context, context_pointer = slot
     try:
-        if get_context(None, context_pointer) or context.value != function.context: return
-        pack(buffer, 0, config[0], stream, config[1], {values})
-        status = launch_kernel(*arguments)
-    except (PackError, OverflowError):
+        data = pack(config[0], stream, config[1], function.context, {values})
+    except (PackError, OverflowError):  # a number out of range, or a kernel that has been unloaded
         return
-    finally:
-        slots.append(slot)
-    if status:
+    status = send(data)
+    if status > 0:
         raise launch_failure(function, status)
-    return True
+    return not status
 """
 
-# For each library: the tests of an array `{a}` beside that of its class, and its address and strides in bytes.
+# For each library: the tests of an array `{a}` beside that of its class, and its address and strides.
 _ARRAYS = {
-    "torch": ("{a}.dtype is not {dtype} or {a}.get_device() != {device}", "{a}.data_ptr()", None),
+    "torch": ("{a}.dtype is not {dtype} or {a}.get_device() != {device}", "{a}.data_ptr()", "{a}.stride()"),
     "cupy": ("{a}.dtype != {dtype} or {a}.data.device_id != {device}", "{a}.data.ptr", "{a}.strides"),
     "numba": ("{a}.dtype != {dtype}", "{a}.device_ctypes_pointer.value or 0", "{a}.strides"),
     "view": (
@@ -71,7 +65,7 @@ class _NoRoute(Exception):
 class _Writer:
     def __init__(self) -> None:
         self.tests: list[str] = []
-        self.format = shapes.CONFIG.format
+        self.format = native.HEAD.format
         self.values: list[str] = []
         self.objects: dict[str, Any] = {}
         self.sources: set[streams.CurrentStream] = set()
@@ -123,6 +117,9 @@ class _Writer:
         return self.name(source)
 
     def _scalar(self, a: str, name: str, value: Any) -> None:
+        if name.startswith("complex"):
+            self.put("f" if name == "complex64" else "d", f"{a}.real", f"{a}.imag")
+            return
         code = elements.ELEMENTS[name].struct_format if name in elements.ELEMENTS else None
         if code is None or not (type(value) in (bool, int, float) or isinstance(value, np.number | np.bool_)):
             raise _NoRoute
@@ -140,32 +137,26 @@ class _Writer:
             raise _NoRoute
         view = ArrayView.of(value)
         layout, itemsize = view.parameter.layout, view.itemsize
-        lazy_or_pinned = library == "torch" and (value.is_complex() or view.device is None)
-        if (
-            lazy_or_pinned
-            or view.readonly
-            or view.dtype not in elements.ELEMENTS
-            or parameter.layout not in ("A", layout)
-        ):
+        may_be_lazy_or_pinned = library == "torch" and (value.is_complex() or view.device is None)
+        if may_be_lazy_or_pinned or view.readonly or parameter.layout not in ("A", layout):
             raise _NoRoute
+        if getattr(value.dtype, "fields", None):  # Numba tells aligned records apart, and NumPy's `==` does not
+            self.miss_if(f"{a}.dtype.isalignedstruct is not {value.dtype.isalignedstruct}")
         tests, address, strides = _ARRAYS[library]
         source = self._source(view.current_stream)
         self.miss_if(tests.format(a=a, dtype=self.name(value.dtype), device=view.device, source=source))
-        self.miss_if(f"{a}.ndim != {view.ndim}")
         shape, steps = ([f"{a}{letter}{axis}" for axis in range(view.ndim)] for letter in "ns")
-        one_length = library == "torch" and view.ndim == 1  # quicker than making a torch.Size
-        self.tests.append(f"{a}n0 = {a}.numel()" if one_length else f"[{', '.join(shape)}] = {a}.shape")
-        if library == "torch" and layout == "C":
-            self.miss_if(f"not {a}.is_contiguous() or {a}.is_neg()")
-            steps = [" * ".join([str(itemsize), *shape[axis + 1 :]]) for axis in range(view.ndim)]
+        if library == "torch" and view.strides == (itemsize,):  # the commonest case, in the fewest calls
+            self.miss_if(f"{a}.stride() != (1,)")
+            self.tests.append(f"{shape[0]} = {a}.numel()")
+            steps = [str(itemsize)]
         else:
-            if strides is None:
-                self.miss_if(f"{a}.is_neg()")
-                self.tests.append(f"[{', '.join(steps)}] = {a}.stride()")
-                self.tests += [f"{step} *= {itemsize}" for step in steps]
-            else:
-                self.tests.append(f"[{', '.join(steps)}] = {strides.format(a=a)}")
-            self.miss_if(f"layout_of({_tuple(shape)}, {_tuple(steps)}, {itemsize}) != {layout!r}")
+            self.miss_if(f"{a}.ndim != {view.ndim}" + f" or {a}.is_neg()" * (library == "torch"))
+            self.tests.append(f"[{', '.join(shape)}] = {a}.shape")
+            self.tests.append(f"[{', '.join(steps)}] = {strides.format(a=a)}")
+            unit = itemsize if library == "torch" else 1  # PyTorch counts strides in elements
+            self.miss_if(f"layout_of({_tuple(shape)}, {_tuple(steps)}, {itemsize // unit}) != {layout!r}")
+            steps = steps if unit == 1 else [f"{step} * {unit}" for step in steps]
         self.format += f"{2 * WORD}x"
         self.put("q", " * ".join(shape) or "1", str(itemsize))
         self.put("Q", address.format(a=a))
@@ -208,22 +199,21 @@ def learn(
         values=", ".join(writer.values),
     )
 
-    def new_slot() -> tuple[Any, ...]:
-        frame, context = Frame(function.pointer, bytes(shapes.CONFIG.size), packed), ctypes.c_uint64()
-        return frame.buffer, frame.arguments, context, ctypes.byref(context)
+    offsets = packed.offsets
 
-    scope = {
+    def send_first(data: bytes) -> int:  # a program that launches once never waits for the native code
+        scope["send"] = native.sender(function, offsets)
+        return scope["send"](data)
+
+    scope: dict[str, Any] = {
         **writer.objects,
         "identity": (function, source, [(type(each), each) for each in writer.objects.values()]),
         "function": function,
-        "slots": [],
-        "new_slot": new_slot,
-        "pack": struct.Struct(writer.format).pack_into,
+        "send": send_first,
+        "pack": struct.Struct(writer.format).pack,
         "PackError": struct.error,
         "layout_of": layout_of,
         "launch_failure": launch_failure,
-        "get_context": driver.entry_point("cuCtxGetId"),
-        "launch_kernel": driver.entry_point("cuLaunchKernelEx"),
     }
     exec(_compile(source), scope)
     scopes = [(route, route.__globals__) for route in routes]

@@ -48,6 +48,9 @@ def test_the_cuda_array_interface_and_views_of_views():
     assert (view.address, view.strides, view.dtype, view.readonly) == (4096, (16, 2), "float16", True)
     assert (view.transpose().shape, view.transpose().strides) == ((8, 3), (2, 16))
     assert view.with_layout((24,), (2,)).current_stream() == 7
+    assert view.view("uint16").dtype == "uint16"
+    with pytest.raises(ValueError, match="int8 takes 1 B"):
+        view.view(np.int8)
     with pytest.raises(ValueError, match="not an order"):
         view.transpose(0, 0)
 

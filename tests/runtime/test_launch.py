@@ -90,6 +90,19 @@ def test_device_arrays_of_every_layout_in_turn():
         np.testing.assert_array_equal(out.copy_to_host(), 2 * expected)
 
 
+def test_device_arrays_of_records():
+    @nat.jit
+    def total(records):
+        records[1].y += records[0].x
+
+    for align in (False, True):
+        records = cuda.to_device(np.ones(2, np.dtype([("x", "i4"), ("y", "f4")], align=align)))
+        for _ in range(3):
+            total[1, 1](records)
+        assert records.copy_to_host()[1]["y"] == 4
+    assert len(total.signatures) == 2
+
+
 def test_host_arrays_come_back_also_when_they_are_not_contiguous():
     a, everything = np.arange(12.0).reshape(4, 3), np.zeros((4, 6))
     add[1, 32, cuda.stream()](np.asfortranarray(a), np.broadcast_to(1.0, (4, 3)), everything[:, ::2])

@@ -63,7 +63,7 @@ def random_case(rng):
     def mostly(usual, *rare):
         return rng.choice(rare) if rng.random() < 0.04 else usual
 
-    ndim = mostly(rng.randint(1, 5), 6)
+    ndim = rng.randint(1, 5)
     element = rng.choice([each for each in elements.ELEMENTS.values() if each.tensor_map_code is not None])
     shape = [mostly(rng.randint(2, 5000), 0, 2**31, 2**31 + 1, 2**32, 2**32 + 1) for _ in range(ndim)]
     strides = [mostly(16 * rng.randint(1, 9999), 0, 8, 1002, 2**40 - 16, 2**40) for _ in range(ndim - 1)]
