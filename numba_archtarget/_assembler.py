@@ -24,8 +24,9 @@ _ADVISORY = re.compile(
 )
 _SPILLS = re.compile(r"Function properties for (\S+)\n[^\n]*?(\d+) bytes spill stores")
 _NOT_CONSTANT = re.compile(r"error: [^\n]*constraint 'n'")
+SETMAXNREG_NEEDS_WHOLE_PROGRAM = "C7504"
 _FIXES = {
-    "C7504": "To keep it, link with lto=True and give every input as CUDA C, NVVM IR or LTO-IR.",
+    SETMAXNREG_NEEDS_WHOLE_PROGRAM: "To keep it, link with lto=True and give every input as CUDA C, NVVM IR or LTO-IR.",
     "C7505": "To keep it, build without debug=True.",
     "C7508": "To keep it, give the kernel launch_bounds=(threads, 1) or max_registers.",
 }

@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from . import _assembler, _nvjitlink, features, nvrtc, nvvm, toolkit
+from . import _assembler, _nvjitlink, nvrtc, nvvm, toolkit
 from ._c_source import as_folders
-from ._linking import diagnosis, fitting, resolving
+from ._linking import diagnosis, fitting, resolving, whole_program
 from ._linking import lto as _lto
 from ._linking.inputs import Input, read, read_all
 from ._linking.resolving import Declaration
@@ -73,21 +73,26 @@ def link(
         entries += resolving.from_archives(entries, archived, target, [entry] if entry else [])
         keep = resolving.check(entries, target, declarations)
         data, log = _run(entries, target, keep, options)
-        if entry and entry not in cubin.kernels(Binary("cubin", data)) and _merged(entries):
+        kernels = cubin.kernels(Binary("cubin", data))
+        if entry and entry not in kernels and _merged(entries):
             keep.add(entry)  # LTO drops a kernel that its module does not mark as used
             data, log = _run(entries, target, keep, options)
+            kernels = cubin.kernels(Binary("cubin", data))
     except _nvjitlink.Failure as failure:
         raise diagnosis.explain(failure, entries or archived, target, declarations, passed_over) from None
 
     result = Binary("cubin", data, entries[0].name)
     if message := _assembler.variable_immediate(log, listing(each.name for each in _merged(entries) or entries)):
         raise _assembler.AssemblyError(message)
-    _check_result(result, entries, entry, relocatable)
+    if not relocatable:
+        _check_kernels(kernels, entries, entry)
+    elif not cubin.is_relocatable(result):
+        raise LinkError("This nvJitLink cannot make a relocatable cubin from LTO-IR. Link with lto=False.")
     advisories = _assembler.advisories(log)
     for advisory in advisories if warn else ():
         warnings.warn(f"{result.name}: {advisory}", PerformanceWarning, stacklevel=2)
     modules = functools.partial(_modules, _merged(entries), _unmerged(chosen, entries), target, keep, options)
-    return Linked(target, data, log, _resources(result, entry, log), advisories, modules)
+    return Linked(target, data, log, _resources(result, kernels, entry, log), advisories, modules)
 
 
 def knows(target: Spelling) -> bool:
@@ -147,44 +152,38 @@ def _run(entries: Sequence[Entry], target: Target, keep: Collection[str], option
         raise LinkError("No member of the archives defines the entry kernel.")
     merged = _merged(entries)
     others = [entry.binary for entry in entries if entry.kind != "ltoir"]
-    if not merged:
-        return _nvjitlink.run(others, target, [*options, "-Xptxas=-v"])
-    if not _lto.loses_suffix(target):
+    if merged and not _lto.loses_suffix(target):
         keeper = [_lto.keeper(frozenset(keep), target)] if keep else []
         return _nvjitlink.run([*(each.binary for each in entries), *keeper], target, [*options, "-lto", "-Xptxas=-v"])
-    data, lto_log = _lto.merge(merged, target, keep, options)
-    code = Binary("ptx", data, f"{merged[0].name} after LTO")
-    data, log = _nvjitlink.run([code, *others], target, [*options, "-Xptxas=-v"])
-    if not others and not {"-g", "-r"} & set(options) and "setmaxnreg" in features.used_by(code.text):
-        data, log = _lto.assemble_whole(code, target, options)
+    lto_log = ""
+    if merged:
+        data, lto_log = _lto.merge(merged, target, keep, options)
+        others.insert(0, Binary("ptx", data, f"{merged[0].name} after LTO"))
+    data, log = _nvjitlink.run(others, target, [*options, "-Xptxas=-v"])
+    if _assembler.SETMAXNREG_NEEDS_WHOLE_PROGRAM in log and len(others) == 1 and not {"-g", "-r"} & set(options):
+        data, log = whole_program.assemble(others[0], target, options) or (data, log)
     return _nvjitlink.Output(data, f"{lto_log}\n{log}".strip())
 
 
-def _check_result(result: Binary, entries: Sequence[Entry], entry: str | None, relocatable: bool) -> None:
-    kernels = cubin.kernels(result)
-    if relocatable and not cubin.is_relocatable(result):
-        raise LinkError("This nvJitLink cannot make a relocatable cubin from LTO-IR. Link with lto=False.")
+def _check_kernels(kernels: Collection[str], entries: Sequence[Entry], entry: str | None) -> None:
     if entry and entry not in kernels:
         held = f"They hold {listing(map(repr, kernels), 'and')}." if kernels else "They hold none."
         raise LinkError(f"The inputs hold no kernel {entry!r}. {held}")
-    if not kernels and not relocatable and _merged(entries):
+    if not kernels and _merged(entries):
         raise LinkError(
             f"Nothing is left of {listing((each.name for each in entries), 'and')} after LTO, which keeps only kernels "
             "that are listed in @llvm.used. Name the kernel with entry=."
         )
 
 
-def _resources(result: Binary, entry: str | None, log: str) -> Resources:
-    kernels = cubin.kernels(result)
-    if not kernels:
-        return Resources()
-    entry = entry or next(iter(kernels))
-    # A callee that is private to one kernel is named $kernel$callee.
-    functions = {symbol.name.removeprefix(f"${entry}$") for symbol in Elf(result).symbols()} - (
-        kernels.keys() - {entry}
-    )
-    spilled = sum(count for function, count in _assembler.spills(log).items() if function in functions)
-    return dataclasses.replace(kernels[entry], spill_bytes=spilled)
+def _resources(result: Binary, kernels: dict[str, Resources], entry: str | None, log: str) -> Resources:
+    entry = entry or next(iter(kernels), "")
+    spills = {function: count for function, count in _assembler.spills(log).items() if count}
+    if spills:
+        # The log also lists functions that the link dropped. A callee private to one kernel is named $kernel$callee.
+        present = {symbol.name.removeprefix(f"${entry}$") for symbol in Elf(result).symbols()}
+        spills = {name: spills[name] for name in spills if name == entry or (name in present and name not in kernels)}
+    return dataclasses.replace(kernels.get(entry, Resources()), spill_bytes=sum(spills.values()))
 
 
 def _modules(

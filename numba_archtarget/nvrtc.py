@@ -103,7 +103,7 @@ def _as_source(source: Source | str | bytes | os.PathLike[str]) -> Source:
 
 
 def _is_file_name(text: str) -> bool:
-    return text.lower().endswith(SOURCE_SUFFIXES) and not re.search(r"[\n;{#]", text)
+    return text.rstrip().lower().endswith(SOURCE_SUFFIXES) and not re.search(r"[\n;{#]", text)
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,11 +1,9 @@
 """Looking into LTO-IR, which only nvJitLink can read, and linking it for a family target."""
 
 import functools
-import json
-import re
 from collections.abc import Collection, Sequence
 
-from .. import _nvjitlink, nvrtc, nvvm
+from .. import _nvjitlink, nvvm
 from ..binaries import Binary, Entry, ptx
 from ..binaries.symbols import Prototype
 from ..target import Target
@@ -38,20 +36,3 @@ def loses_suffix(target: Target) -> bool:
         return False
     output = _nvjitlink.run([keeper(frozenset({"probe"}), target)], target, ["-lto", "-ptx"])
     return ptx.target(Binary("ptx", output.data)) != target
-
-
-def assemble_whole(code: Binary, target: Target, options: Sequence[str]) -> _nvjitlink.Output:
-    """Assemble PTX as a whole program, which is the only way in which ptxas keeps `setmaxnreg`.
-
-    nvJitLink always assembles PTX as relocatable, and NVRTC takes no PTX. But NVRTC copies inline PTX as it stands,
-    so the module goes between two empty kernels, which ptxas is then told to leave out.
-    """
-    kernels = [symbol.name for symbol in ptx.symbols(code) if symbol.kind == "kernel"]
-    body = re.sub(r"(?m)^\.(?:version|target|address_size)\b.*", "", code.text.encode("ascii", "replace").decode())
-    inline = json.dumps(f"ret; }}\n{body}\n.visible .entry __nat_after() {{")
-    source = nvrtc.Source(
-        f'extern "C" __global__ void __nat_before() {{ asm volatile({inline}); }}',
-        code.name,
-        ("-rdc=false", *(f"-Xptxas={option}" for option in ("-v", f"--entry={','.join(kernels)}", *options))),
-    )
-    return _nvjitlink.Output(*nvrtc.run(source, target, "cubin"))

@@ -39,7 +39,10 @@ class Resources:
 
 
 def target(cubin: Binary) -> Target:
-    elf = Elf(cubin)
+    return _target(Elf(cubin))
+
+
+def _target(elf: Elf) -> Target:
     if elf.abi_version < 8:
         number, specific = elf.flags & 0xFF, bool(elf.flags & 0x800)
     else:
@@ -65,7 +68,7 @@ def kernels(cubin: Binary) -> dict[str, Resources]:
             values[attribute, index] = value
     sizes = {section.name: section.size for section in elf.sections}
     # From Hopper on, a linked kernel's shared memory starts with a part that belongs to the system.
-    reserved = _RESERVED_SHARED_BYTES if elf.type != _ET_REL and target(cubin).major >= 9 else 0
+    reserved = _RESERVED_SHARED_BYTES if elf.type != _ET_REL and _target(elf).major >= 9 else 0
     found = {}
     for index, symbol in enumerate(elf.symbols()):
         if symbol.type == _STT_FUNC and symbol.other & _STO_CUDA_ENTRY and symbol.section:

@@ -158,6 +158,13 @@ def test_lto_keeps_setmaxnreg(target, settings):
     assert [str(*binaries.targets(each)) for each in (result, *linked.modules())] == [target, target]
 
 
+def test_a_lone_ptx_module_keeps_setmaxnreg():
+    linked = linker.link(build(BOUNDED + callee() + "__device__ int unused;", "90a", "ptx"), "90a")
+    assert linked.advisories == ()
+    assert "USETMAXREG" in sass(linked)
+    assert "unused" in {symbol.name for symbol in Elf(Binary("cubin", linked.cubin)).symbols()}
+
+
 def test_a_family_target_gets_the_same_machine_code_as_its_first_chip():
     family, specific = (
         Elf(Binary("cubin", linker.link([BOUNDED, callee()], t, lto=True).cubin)) for t in ("100f", "100a")
