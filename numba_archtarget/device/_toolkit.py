@@ -93,7 +93,11 @@ def _argument(code: Code, parameter: inspect.Parameter, given: Any) -> Any:
     if "constant" in getattr(parameter.annotation, "__metadata__", ()):
         return _constant(code, parameter, given.type) if isinstance(given, Value) else given
     if isinstance(given, Value):
-        return None if given.type == types.none else given
+        if given.type != types.none:
+            return given
+        if parameter.default is not None:
+            raise CompileError(f"{code.name} needs a value for `{parameter.name}`, not None.")
+        return None
     if given is None:
         return None
     kind = type_of_constant(given)

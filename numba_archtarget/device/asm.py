@@ -91,21 +91,21 @@ class asm(Instruction):
         )
         return _regrouped(code, iter(outputs), self.sig.return_type) if outputs else None
 
-    def _matched(self, value: Value | None, kind: types.Type, number: int) -> list[tuple[Value, types.Type]]:
+    def _matched(self, value: Value, kind: types.Type, number: int) -> list[tuple[Value, types.Type]]:
         """The scalars of an argument, each with the type of its operand."""
-        given = types.none if value is None else types.unliteral(value.type)
-        if value is not None and isinstance(kind, types.BaseTuple):
+        given = types.unliteral(value.type)
+        if isinstance(kind, types.BaseTuple):
             if isinstance(given, types.BaseTuple) and len(given) == len(kind):
                 members = zip(value.items, kind, strict=True)
                 return [pair for item, member in members for pair in self._matched(item, member, number)]
-        elif value is not None and kind == self.immediate:
+        elif kind == self.immediate:
             if isinstance(given, types.Integer | types.Boolean) and value.unrolled:
                 return [(value, kind)]
             raise CompileError(
                 f"Argument {number} of {self.name} is an immediate, but this {given} is not an integer known at "
                 "compile time. Build it from constants and the indices of static_range."
             )
-        elif value is not None and _converts(given, kind):
+        elif _converts(given, kind):
             return [(value, kind)]
         raise CompileError(f"{self.name} takes {kind} as argument {number}, not {given}. Convert it yourself.")
 
