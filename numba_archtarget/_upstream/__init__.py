@@ -27,7 +27,7 @@ _EXPECTED_NAMES = {
     "dispatcher": "_Kernel _LaunchConfiguration reshape_funcs CUDADispatcher._numba_type_ CUDADispatcher.add_overload "
     "CUDADispatcher.call CUDADispatcher.compile CUDADispatcher.compile_device CUDADispatcher.get_call_template "
     "CUDADispatcher.get_overload CUDADispatcher._get_launch_config_specialization",
-    "lowering": "BaseLower.lower_block",
+    "lowering": "BaseLower.lower_block Lower._find_singly_assigned_variable",
     "memory_management.nrt": "NRT_LIBRARY rtsys._compile_memsys_module",
 }
 

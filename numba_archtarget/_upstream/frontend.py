@@ -15,7 +15,7 @@ from numba.cuda.dispatcher import CUDADispatcher
 from ..errors import TargetError
 from ..target import Target
 from ..variant import Compile, Variant, current_compile
-from . import c_abi, folding
+from . import folding, mends
 from .replacing import replaced
 from .settings import import_array_support
 
@@ -31,7 +31,7 @@ def compiling(compile_: Compile) -> Iterator[None]:
             undo.enter_context(folding.enabled())
             for name, route in _ROUTES.items():
                 undo.enter_context(replaced(CUDADispatcher, name, route))
-            for replacement in c_abi.REPLACEMENTS:
+            for replacement in mends.REPLACEMENTS:
                 undo.enter_context(replaced(*replacement))
         helpers = _internal_functions[compile_.variant]
         undo.enter_context(replaced(cuda_target.target_context, "cached_internal_func", helpers))
