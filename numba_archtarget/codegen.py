@@ -101,13 +101,11 @@ def kernel(
         used = (FeatureUse("barrier.cluster", Location(code.co_filename, code.co_firstlineno)), *used)
     bounds = _launch_bounds(options, used)
     lowered.make_kernel(options.debug, bounds)
-    lowering.answer_entry_registers(lowered.modules, _entry_registers(bounds, options.max_registers), options.debug)
+    lowering.answer_entry_registers(lowered.modules, _entry_registers(bounds, options.max_registers))
     for axis, blocks in zip("xyz", options.cluster or (), strict=False):
         _annotate(lowered.function, f"cluster_dim_{axis}", _I32(blocks))
     _pass_tensor_maps_by_value(lowered, target)
-    return _finish(
-        lowered, target, options, used, lowering.lay_out_shared(lowered.modules, options.debug), lowered.function.name
-    )
+    return _finish(lowered, target, options, used, lowering.lay_out_shared(lowered.modules), lowered.function.name)
 
 
 def device_function(
@@ -115,8 +113,8 @@ def device_function(
 ) -> Generated:
     """`function` as a device function for code outside Numba to call."""
     lowered = _lower(function, argtypes, return_type, target, reason, options, **abi)
-    lowering.answer_entry_registers(lowered.modules, None, options.debug)
-    if lowering.lay_out_shared(lowered.modules, options.debug):
+    lowering.answer_entry_registers(lowered.modules, None)
+    if lowering.lay_out_shared(lowered.modules):
         raise CompileError(
             f"{function.__name__} allocates shared tiles or barriers, which are laid out for a whole kernel. "
             "Compile the kernel that calls it."

@@ -91,7 +91,7 @@ def entry_registers(builder: ir.IRBuilder) -> ir.Value:
     return builder.call(_late_value(builder.module, _ENTRY_REGISTERS), [])
 
 
-def answer_entry_registers(modules: list[ir.Module], registers: int | None, debug: bool) -> None:
+def answer_entry_registers(modules: list[ir.Module], registers: int | None) -> None:
     """Give `entry_registers` its value, in the first of `modules`."""
     asked = [place for notes in _notes_of(modules) for place in notes.register_questions]
     if not asked:
@@ -101,7 +101,7 @@ def answer_entry_registers(modules: list[ir.Module], registers: int | None, debu
             f"Moving registers between warpgroups needs a known number of them at the kernel's start.\n"
             f"{quote(asked[0])}\nGive the kernel threads=, launch_bounds= or max_registers=."
         )
-    _define_late_value(modules[0], _ENTRY_REGISTERS, debug).ret(_I32(registers))
+    _define_late_value(modules[0], _ENTRY_REGISTERS).ret(_I32(registers))
 
 
 def features_used(modules: Iterable[ir.Module]) -> tuple[FeatureUse, ...]:
@@ -109,7 +109,7 @@ def features_used(modules: Iterable[ir.Module]) -> tuple[FeatureUse, ...]:
     return tuple(dict.fromkeys(use for notes in _notes_of(modules) for use in notes.features))
 
 
-def lay_out_shared(modules: list[ir.Module], debug: bool) -> int:
+def lay_out_shared(modules: list[ir.Module]) -> int:
     """Give each reservation in `modules` its offset, in the first of them, and return the bytes that they take."""
     reservations = [each for notes in _notes_of(modules) for each in notes.reservations]
     offsets, total = {}, 0
@@ -119,7 +119,7 @@ def lay_out_shared(modules: list[ir.Module], debug: bool) -> int:
     # `cuda.shared.array(0, ...)` starts where dynamic shared memory does, so the tiles move to its end.
     at_end = bool(offsets) and any(map(_has_dynamic_array, modules))
     for name, offset in offsets.items():
-        builder = _define_late_value(modules[0], name, debug)
+        builder = _define_late_value(modules[0], name)
         start = _I32(0)
         if at_end:
             size = builder.asm(ir.FunctionType(_I32, []), "mov.u32 $0, %dynamic_smem_size;", "=r", [], False)
@@ -167,9 +167,9 @@ def _late_value(module: ir.Module, name: str) -> ir.Function:
     return module.globals.get(name) or ir.Function(module, ir.FunctionType(_I32, []), name)
 
 
-def _define_late_value(module: ir.Module, name: str, debug: bool) -> ir.IRBuilder:
+def _define_late_value(module: ir.Module, name: str) -> ir.IRBuilder:
     function = _late_value(module, name)
-    function.linkage = "weak_odr" if debug else "linkonce_odr"  # a debug build links its modules as PTX
+    function.linkage = "weak_odr"  # NVVM would drop a linkonce function that only a later module calls
     function.attributes.add("alwaysinline")
     return ir.IRBuilder(function.append_basic_block())
 

@@ -142,4 +142,7 @@ class TestCompile:
         assert ".visible .func  (.param .b32 func_retval0) square(" in ptx
 
     def test_a_device_function_that_returns_nothing_is_void_to_c(self):
-        assert ".visible .func nothing(" in cuda.compile(lambda x: None, "void(int32)", abi_info={"abi_name": "nothing"})[0]
+        assert (
+            ".visible .func nothing("
+            in cuda.compile(lambda x: None, "void(int32)", abi_info={"abi_name": "nothing"})[0]
+        )

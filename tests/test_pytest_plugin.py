@@ -42,7 +42,16 @@ def run_users_tests(folder, **variables):
     (folder / "test_mine.py").write_text(USERS_TESTS)
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", **variables}
-    command = [sys.executable, "-m", "pytest", "-p", "numba_archtarget.pytest_plugin", "--strict-markers", "-rs", "-Wignore"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "numba_archtarget.pytest_plugin",
+        "--strict-markers",
+        "-rs",
+        "-Wignore",
+    ]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
 
 

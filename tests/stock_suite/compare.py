@@ -16,9 +16,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 # Tests of managed memory can hang a GPU that others share.
-PYTEST = (
-    "-p prepare --pyargs numba.cuda.tests --import-mode=importlib -o consider_namespace_packages=true -q --tb=short --continue-on-collection-errors"
-)
+PYTEST = "-p prepare --pyargs numba.cuda.tests --import-mode=importlib -o consider_namespace_packages=true -q --tb=short --continue-on-collection-errors"
 
 
 def outcomes(side, folder, arguments):
