@@ -18,6 +18,7 @@ HEADER_SUFFIXES = (".h", ".cuh", ".hpp", ".hh", ".hxx", ".inc", ".inl")
 SOURCE_SUFFIXES = (".cu", ".c", ".cc", ".cpp", ".cxx", *HEADER_SUFFIXES)
 
 _DIRECTIVE = re.compile(r"(?:#[ \t]*+include(?:_next)?|__has_include[ \t]*+\()[ \t]*+([^\n]{1,4096})")
+_ABSOLUTE_INCLUDE = re.compile(r'(#[ \t]*+include[ \t]*+["<])(/[^">\n]*+)')
 _FILE_NAME = re.compile(r'"([^"\n]{1,4096})"|<([^<>\n]{1,4096})>')
 _PATH_OPTION = re.compile(r"(?P<flag>(?P<folder>-I|--include-path)|-include|--pre-include)[= ]?(?P<path>.+)")
 _TAKES_NEXT_WORD = ("-I", "--include-path", "-include", "--pre-include", "-D", "--define-macro", "-U")
@@ -60,7 +61,9 @@ class Source:
     @property
     def path(self) -> Path:
         """Where the compiler takes the source to be."""
-        return Path(self.name) if self.folder is None else Path(self.folder, Path(self.name).name)
+        path = Path(self.name)
+        # Line information puts the name in a PTX string, which has no way to hold a quotation mark.
+        return Path(self.folder or path.parent, path.name.replace('"', "'"))
 
 
 def as_options(options: str | Iterable[str]) -> tuple[str, ...]:
@@ -140,18 +143,18 @@ def with_clean_headers(source: Source) -> Iterator[Source]:
             match = _PATH_OPTION.fullmatch(option)
             return f"{match['flag']}={copy_of(match['path'])}" if match and Path(match["path"]).exists() else option
 
+        def as_if_at(path: Path, text: str) -> str:
+            text = _ABSOLUTE_INCLUDE.sub(lambda match: f"{match[1]}{copy_of(match[2])}", text)
+            return f"#line 1 {json.dumps(str(path), ensure_ascii=False)}\n{text}"
+
         for path, data in headers.items():
             copy_of(path).parent.mkdir(parents=True, exist_ok=True)
-            copy_of(path).write_bytes(_as_if_at(path, clean_text(data, str(path))).encode())
+            copy_of(path).write_bytes(as_if_at(path, clean_text(data, str(path))).encode())
         copy_of(source.path.parent).mkdir(parents=True, exist_ok=True)
         yield replace(
             source,
-            text=_as_if_at(source.path, source.text),
+            text=as_if_at(source.path, source.text),
             options=tuple(map(redirected, source.options)),
             include_paths=tuple(str(copy_of(folder)) for folder in source.include_paths),
             folder=str(copy_of(source.path.parent)),
         )
-
-
-def _as_if_at(path: Path, text: str) -> str:
-    return f"#line 1 {json.dumps(str(path), ensure_ascii=False)}\n{text}"

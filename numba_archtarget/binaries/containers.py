@@ -122,7 +122,7 @@ def _fatbins(binary: Binary) -> Iterator[Member]:
                 suffix = "a" if flags & _ARCH_SPECIFIC else "f" if flags & _FAMILY else ""
                 header = struct.pack(_FATBIN_HEADER, magic, version, struct.calcsize(_FATBIN_HEADER), end - offset)
                 alone = Binary("fatbin", header + binary.data[offset:end], binary.name)
-                entries.append(Entry(_ENTRY_KINDS[kind], Target(*divmod(capability, 10), suffix), alone))
+                entries.append(Entry(_ENTRY_KINDS[kind], Target(capability // 10, capability % 10, suffix), alone))
             offset = end
         yield Member(binary.name, tuple(entries))
 

@@ -13,7 +13,7 @@ from cuda import pathfinder
 from ..errors import Error
 from ..target import Target
 from .binary import Binary, decode
-from .elf import Elf, string_at
+from .elf import Elf
 from .symbols import Prototype, Symbol
 
 _ET_REL = 1
@@ -91,7 +91,7 @@ def symbols(cubin: Binary) -> Iterator[Symbol]:
                 "variable" if symbol.type != _STT_FUNC else "kernel" if symbol.other & _STO_CUDA_ENTRY else "function"
             )
             linkage = "extern" if not symbol.section else "strong" if symbol.binding == _STB_GLOBAL else "weak"
-            prototype = _prototype(string_at(strings, codes[index])) if index in codes else None
+            prototype = _prototype(elf.name_at(strings, codes[index])) if index in codes else None
             yield Symbol(symbol.name, kind, linkage, prototype)
 
 

@@ -42,6 +42,8 @@ class ElfSymbol(NamedTuple):
 class Elf:
     def __init__(self, binary: Binary) -> None:
         self.binary = binary
+        # Names may overlap, so a small file could otherwise spell out gigabytes of them.
+        self._name_budget = 16 * len(binary.data)
         identity, self.type, table, self.flags, count, names = unpack(binary, "<16sH22xQI8xHH", 0)
         if not identity.startswith(b"\x7fELF\x02\x01"):
             raise damaged(binary, "it is not 64-bit little-endian ELF")
@@ -53,7 +55,14 @@ class Elf:
             raise damaged(binary, "it is cut short")
         headers = list(struct.iter_unpack("<II16xQQI20x", binary.data[table : table + 64 * count]))
         strings = self.contents(Section("", *headers[names][1:]))
-        self.sections = [Section(string_at(strings, name), *rest) for name, *rest in headers]
+        self.sections = [Section(self.name_at(strings, name), *rest) for name, *rest in headers]
+
+    def name_at(self, table: bytes, offset: int) -> str:
+        name = string_at(table, offset)
+        self._name_budget -= len(name)
+        if self._name_budget < 0:
+            raise damaged(self.binary, "its names are longer than the file")
+        return name
 
     def find(self, name: str) -> Section | None:
         return next((section for section in self.sections if section.name == name), None)
@@ -71,7 +80,7 @@ class Elf:
             raise damaged(self.binary, "it has no symbol table")
         strings = self.contents(self.sections[table.link])
         for name, info, other, section in struct.iter_unpack("<IBBH16x", self.contents(table)):
-            yield ElfSymbol(string_at(strings, name), info >> 4, info & 15, other, section)
+            yield ElfSymbol(self.name_at(strings, name), info >> 4, info & 15, other, section)
 
 
 def string_at(table: bytes, offset: int) -> str:

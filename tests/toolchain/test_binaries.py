@@ -98,6 +98,13 @@ def test_a_size_in_a_header_is_not_believed():
     assert peak < 1 << 20
 
 
+def test_overlapping_names_are_not_spelled_out():
+    data = bytearray(host_object(section="n" * 50_000).data)
+    struct.pack_into("<H", data, 60, 1003)
+    with pytest.raises(LinkError, match="names are longer than the file"):
+        binaries.contents(linker.read(data + data[-64:] * 1000))
+
+
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize(
     "piece", ["/*", '"', " ", "\n", "(", "a.", "cvt.", ".target ", ".visible .func (", ".extern .global ", "#include "]

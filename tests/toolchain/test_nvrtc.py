@@ -92,6 +92,7 @@ def test_a_source_compiles_once_for_each_target_and_options():
     ("line", "options"),
     [
         ('#include "sub/outer.h"', []),
+        ('#include "{}/sub/outer.h"', []),
         ("# include <outer.h>", ["-I", "{}/sub"]),
         ("#include <outer.h>", ["--include-path={}/sub"]),
         ('#define HEADER "sub/outer.h"\n#include HEADER', []),
@@ -105,7 +106,7 @@ def test_a_source_compiles_once_for_each_target_and_options():
 def test_an_edited_header_is_never_stale(tmp_path, line, options, encoding):
     (tmp_path / "sub").mkdir()
     (tmp_path / "sub/outer.h").write_text('#pragma once\n#include "outer.h"\n#include "inner.h"\n')
-    (tmp_path / "f.cu").write_text(f"{line}\n{RETURNS_VALUE}")
+    (tmp_path / "f.cu").write_text(f"{line.format(tmp_path)}\n{RETURNS_VALUE}")
     inner = tmp_path / "sub/inner.h"
     for value in ("1111", "2222"):
         inner.write_text(f"#define VALUE {value}\n", encoding=encoding)
@@ -130,6 +131,11 @@ def test_user_headers_leave_out_the_toolkit(tmp_path):
 def test_an_error_has_the_file_the_line_and_the_whole_log():
     with pytest.raises(CompileError, match=r"(?s)bad\.cu\(2\).*first.*bad\.cu\(3\).*second"):
         build("__device__ void f() {\nfirst();\nsecond();\n}", 90, "ptx", "bad.cu")
+
+
+@pytest.mark.parametrize("name", ['a"b.cu', "é.cu", "a\\b.cu", "%s%n.cu"])
+def test_any_name_may_stand_in_line_information(name):
+    assert b".debug_line" in nvrtc.compile(callee(), 90, name=name, output="cubin", lineinfo=True).data
 
 
 def test_a_warning_is_passed_on():
