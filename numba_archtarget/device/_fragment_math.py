@@ -267,3 +267,13 @@ def _row_min(matrix: Value) -> Steps:
 def _row_sum(matrix: Value, partial: Constant[bool] = False) -> Steps:
     """The sum of each row, as a column. With `partial`, four columns that add up to it and cost no shuffle."""
     return _reduced(matrix, "sum", QUAD if partial else 1)
+
+
+@method(Distributed)
+def _any_in_warp(matrix: Value) -> Steps:
+    """Whether any element in this warp's rows is true. The warp's threads agree, so they can skip work together."""
+    if matrix.type.dtype != types.boolean:
+        raise CompileError(f"{matrix.code.name} takes booleans, such as a comparison gives, not {matrix.type}.")
+    code = yield types.boolean
+    mine = functools.reduce(operator.or_, registers_of(matrix))
+    return emit(code, "vote.sync.any.pred %0, %1, -1;", mine, results=[types.boolean], memory=False)[0]

@@ -18,11 +18,11 @@ from .asm import emit, vector
 from .tiles import Tile, layout_of
 
 _POLICIES = ("evict_first", "evict_normal", "evict_last", "evict_unchanged")
-_INTEGERS = ("int32", "uint32", "int64", "uint64")
+_INTEGERS = ("int32", "uint32", "uint64")  # on int64, "and", "or" and "xor" assemble but fault
 _HALVES = ("float16", "bfloat16")
 _REDUCTIONS = {
     "add": ("int32", "uint32", "uint64", *_HALVES, "float32", "float64"),
-    **dict.fromkeys(("min", "max"), (*_INTEGERS, *_HALVES)),
+    **dict.fromkeys(("min", "max"), (*_INTEGERS, "int64", *_HALVES)),
     **dict.fromkeys(("inc", "dec"), ("uint32",)),
     **dict.fromkeys(("and", "or", "xor"), _INTEGERS),
 }

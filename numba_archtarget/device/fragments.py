@@ -81,12 +81,13 @@ def from_registers(
 
 
 @instruction()
-def apply(function: Value, *operands: Value) -> Steps:
+def apply(function: Value, *operands: Value, args: Operand = None) -> Steps:
     """Calls a device function, an instruction or one of `math`'s on each element.
 
     Fragments are broadcast, and arrive one element at a time, 8- and 16-bit ones widened to 32 bits. Any other
-    operand, such as an array, is passed as it is.
+    operand, such as an array, is passed as it is, and so are the members of the tuple `args`, after the operands.
     """
+    operands += () if args is None else tuple(args.items)
     matrices = [operand for operand in operands if isinstance(operand.type, Distributed)]
     if not matrices or not isinstance(function.type, types.Callable):
         raise CompileError("fragments.apply takes a function, then its arguments, at least one of them a fragment.")

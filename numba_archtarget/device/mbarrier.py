@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from numba.cuda import types
 
 from .. import lowering
+from .._upstream import loop_hints
 from ..errors import CompileError
 from ._checks import check, clock, fail
 from ._code import Code, Operand, Value
 from ._toolkit import Constant, DeviceType, Steps, attribute, instruction, operation
 from .asm import emit
-from .cluster import checked_rank
-from .cluster import mapped
+from .cluster import checked_rank, mapped
 
 __all__ = ["allocate", "arrive", "arrive_expect_tx", "expect_tx", "init", "inval", "test_wait", "try_wait", "wait"]
 
@@ -203,6 +203,7 @@ def try_wait(barrier: Value, phase: Value, cluster: Constant[bool] = False) -> S
 def block_on(address: Value, parity: Value, hang: str, *details: Value, cluster: bool = False) -> None:
     """Waits for the phase of this parity. `hang` and `details` say what was waited for, should it never end."""
     code = address.code
+    loop_hints.keep_rolled(code.builder)
     query = _query("try_wait" if lowering.active_target().provides("mbarrier.try_wait") else "test_wait", cluster)
     if not lowering.checks_enabled():
         emit(code, f"{{ .reg .pred ended; again: {query} ended, [%0], %1; @!ended bra again; }}", address, parity)

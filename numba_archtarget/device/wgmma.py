@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from numba.cuda import types
 
+from .._upstream import loop_hints
 from ..errors import CompileError
 from . import fragments as _  # noqa: F401  (gives accumulators their methods)
 from ._code import Code, Operand, Value
@@ -50,9 +51,13 @@ def accumulator(rows: Constant[int], columns: Constant[int], dtype: Constant = t
     kind = Accumulator((rows, columns), dtype)
     code = yield kind
     total = code.make(kind, registers=code.variable(kind.register, len(kind.order)).pointer)
-    # Plain zeros would sink to wherever a loop is skipped, between products, which ptxas then serialises.
-    zeros = " ".join(f"mov.b32 %{position}, 0;" for position in range(len(kind.order)))
-    overwrite(total, emit(code, zeros, results=[kind.register] * len(kind.order), memory=False, convergent=False))
+    # Zeros that a compiler knows of end up between the products, which ptxas then serialises. So LLVM sees none,
+    # and in each block of rows one is computed: ptxas treats only a whole block of zeros specially.
+    count = len(kind.order)
+    sources = ("0" if position % (count * BLOCK_ROWS // rows) else "zero" for position in range(count))
+    moves = " ".join(f"mov.b32 %{position}, {source};" for position, source in enumerate(sources))
+    text = f"{{ .reg .b32 zero; mov.u32 zero, %tid.x; shr.u32 zero, zero, 12; {moves} }}"
+    overwrite(total, emit(code, text, results=[kind.register] * count, memory=False, convergent=False))
     return total
 
 
@@ -107,7 +112,7 @@ def _check_product(total: Accumulator, a: Tile | Fragment, b: Tile, saturate: bo
 
 
 def a_registers(code: Code, a: Value) -> list[Value]:
-    """A's registers, four for each instruction. The 16-bit types lie as an accumulator does; the others are shuffled."""
+    """A's registers, four for each instruction. 16-bit types lie as an accumulator does; the others are shuffled."""
     kind, registers = a.type, stored_registers(a)
     if kind.element.itemsize == 2:
         return registers
@@ -154,6 +159,7 @@ def mma(
     if negate and not element.is_float:
         raise CompileError(f"wgmma.mma negates only floats, not {element}.")
     code = yield None
+    loop_hints.keep_rolled(code.builder)
 
     k = _K_BYTES // element.itemsize
     blocks, steps, count = kind.shape[0] // BLOCK_ROWS, a.type.shape[1] // k, len(kind.order)

@@ -36,14 +36,8 @@ def product_kernel(a_type, b_type, total_type, m, n, k, swizzle, a_major="k", b_
     a_by_k, b_by_k = a_major == "k", b_major == "k"
 
     def product(a, b, from_tile, from_registers):
-        if a_by_k:
-            left = tiles.allocate((m, k), a_type, swizzle)
-        else:
-            left = tiles.allocate((k, m), a_type, swizzle).T
-        if b_by_k:
-            right = tiles.allocate((n, k), b_type, swizzle).T
-        else:
-            right = tiles.allocate((k, n), b_type, swizzle)
+        left = tiles.allocate((m, k), a_type, swizzle) if a_by_k else tiles.allocate((k, m), a_type, swizzle).T
+        right = tiles.allocate((n, k), b_type, swizzle).T if b_by_k else tiles.allocate((k, n), b_type, swizzle)
         fill(left, a)
         fill(right, b)
         total = wgmma.accumulator(m, n, total_type)
