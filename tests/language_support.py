@@ -10,9 +10,21 @@ import numba_archtarget as nat
 
 INTS, WORDS, FLOATS = types.int32[::1], types.uint32[::1], types.float32[::1]
 DIALECTS = ("sm_90a", "sm_100f")  # NVVM reads another version of LLVM for each
-_UNITS = (
-    ["approx", "cluster", "cp_async", "fence", "formats", "griddepcontrol", "loops", "matrix", "memory", "mma", "registers", "tiles", "warpgroup"]
-)
+_UNITS = [
+    "approx",
+    "cluster",
+    "cp_async",
+    "fence",
+    "formats",
+    "griddepcontrol",
+    "loops",
+    "matrix",
+    "memory",
+    "mma",
+    "registers",
+    "tiles",
+    "warpgroup",
+]
 
 # Leaves a compile-time integer in the PTX, so that tests can see values with no GPU.
 note = nat.asm("nanosleep.u32 %0;", "void(immediate)")

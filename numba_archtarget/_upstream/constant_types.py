@@ -1,5 +1,6 @@
 """How compile-time constants look in Numba's types, and what the folding pass must know of the device language."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numba.cuda import types
@@ -18,6 +19,8 @@ class Word:
 
 class Query(Word):
     """A function whose answer is known while a kernel is compiled. Calls with constant arguments become that answer."""
+
+    __call__: Callable[..., Any]
 
 
 class Unrolled(types.Integer):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from numba.cuda import types
+from numba.cuda.extending import overload
 
 from ..argtypes import Float8
 from ..variant import current_compile
@@ -16,9 +17,10 @@ def supported(lower_cast: Callable[..., Any]) -> Iterator[None]:
     """Within this, `lower_cast` is offered every cast from or to these floats. It returns None to decline."""
     # These are slow to import, and need the mending for NumPy that precedes a compile.
     from numba.cuda import cudaimpl
-    from numba.cuda.target import CUDATargetContext
+    from numba.cuda.target import CUDATargetContext, CUDATypingContext
 
     stock_cast, stock_array = CUDATargetContext.cast, cudaimpl._generic_array
+    stock_unify = CUDATypingContext.unify_pairs
 
     def cast(context: Any, builder: Any, value: Any, source: types.Type, destination: types.Type) -> Any:
         is_ours = source != destination and (_is_narrow(source) or _is_narrow(destination))
@@ -30,8 +32,24 @@ def supported(lower_cast: Callable[..., Any]) -> Iterator[None]:
         stored = types.Integer.from_bitwidth(dtype.bitwidth) if _is_narrow(dtype) else dtype
         return stock_array(context, builder, shape, stored, *args, **kwargs)
 
-    with replaced(CUDATargetContext, "cast", cast), replaced(cudaimpl, "_generic_array", array):
+    def unify(context: Any, first: types.Type, second: types.Type) -> types.Type | None:
+        """A variable that also holds other numbers widens as a float32 would. Stock recurses without end."""
+        if first != second and isinstance(first, types.Number) and isinstance(second, types.Number):
+            first, second = (types.float32 if _is_narrow(kind) else kind for kind in (first, second))
+        return stock_unify(context, first, second)
+
+    with (
+        replaced(CUDATargetContext, "cast", cast),
+        replaced(CUDATypingContext, "unify_pairs", unify),
+        replaced(cudaimpl, "_generic_array", array),
+    ):
         yield
+
+
+@overload(float)
+def _float(value):  # type: ignore[no-untyped-def]
+    if _is_narrow(value):
+        return lambda value: types.float64(value)
 
 
 def _is_narrow(kind: types.Type) -> bool:

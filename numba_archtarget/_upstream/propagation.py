@@ -43,6 +43,13 @@ class _Carrier:
 lower_constant(ConstantType)(lambda context, builder, kind, value: context.get_constant_undef(kind))
 
 
+def _read(owner: Any, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError as error:
+        raise CompileError(f"{error}.") from None
+
+
 def _calls_itself(dispatcher: CUDADispatcher) -> bool:
     function = dispatcher.py_func
     return function.__name__ in (*function.__code__.co_names, *function.__code__.co_freevars)
@@ -178,7 +185,7 @@ class Folder:
                 items = tuple(map(self._of, source.items))
                 return UNKNOWN if any(item is UNKNOWN for item in items) else items
             case "getattr":
-                return self._attribute(source.value, source.attr)
+                return self._attribute(source.value, source.attr, source.loc)
             case "call" if not source.vararg:
                 return self._call(source)
             case "phi":
@@ -189,7 +196,7 @@ class Folder:
         operands = list(map(self._of, variables))
         return UNKNOWN if any(operand is UNKNOWN for operand in operands) else evaluate(function, *operands)
 
-    def _attribute(self, variable: Any, name: str) -> Any:
+    def _attribute(self, variable: Any, name: str, loc: Any) -> Any:
         owner = self._of(variable)
         if owner is UNKNOWN:
             if not self.plain and name in EXPOSED and isinstance(kind := self.types.of(variable), EXPOSED[name]):
@@ -199,6 +206,8 @@ class Folder:
             # Special registers such as cuda.laneid are attributes of numba's modules, but no values.
             value = getattr(owner, name, UNKNOWN)
             return UNKNOWN if owner.__name__ == "numba.cuda" and not isinstance(value, types.Type) else value
+        if self._is_opaque(owner) and not self.kept_a_branch:
+            return self.types.at(loc, lambda: _read(owner, name))
         if isinstance(owner, tuple | enum.Enum | enum.EnumMeta) or self._is_opaque(owner):
             return getattr(owner, name, UNKNOWN)
         return getattr(owner, name, UNKNOWN) if isinstance(owner, types.Number) and name == "bitwidth" else UNKNOWN

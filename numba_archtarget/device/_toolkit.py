@@ -28,7 +28,7 @@ from ._code import Code, Value
 
 _T = TypeVar("_T")
 Constant = Annotated[_T, "constant"]
-Steps = Generator[types.Type | None, Code, Value | None]
+Steps = Generator[types.Type | None, Code, Any]  # it returns a Value, unless it yields None
 Definition = Callable[..., Steps]
 
 _CONSTANT_KINDS = {int: "an integer", bool: "True or False", str: "a string"}

@@ -145,8 +145,11 @@ def _converts(given: types.Type, kind: types.Type) -> bool:
 
 
 def _operand(value: Value, kind: types.Type) -> Value | int:
-    if kind != asm.immediate:
-        return value.to(kind)
+    return immediate(value) if kind == asm.immediate else value.to(kind)
+
+
+def immediate(value: Value) -> Value | int:
+    """An `unrolled` integer as an input of `emit` that is written into the text."""
     return _Immediate(value.code, value.type, value.ir) if value.constant is None else value.constant
 
 

@@ -1,10 +1,15 @@
-"""What a kernel can ask about its own target. The answers are constants, so the branch not taken is never typed."""
+"""What a kernel can ask about its own target. The answers are constants, so the branch not taken is never typed.
+
+On the host they answer for a kernel that names no target.
+"""
 
 from numba.cuda import config, types
 
 from .. import features, lowering
 from .._upstream.constant_types import Query
+from ..selection import select_target
 from ..target import Target
+from ..variant import current_compile
 from ._toolkit import Constant, Instruction, Steps
 
 __all__ = ["current_target", "has"]
@@ -13,25 +18,25 @@ __all__ = ["current_target", "has"]
 class _Has(Instruction, Query):
     def __call__(self, feature: str) -> bool:
         row = features.lookup(feature)
-        return not config.ENABLE_CUDASIM and row.provided_by(lowering.active_target())
+        return not config.ENABLE_CUDASIM and row.provided_by(current_target())
 
 
 class _CurrentTarget(Instruction, Query):
     def __call__(self) -> Target:
-        return lowering.active_target()
+        return lowering.active_target() if current_compile.get() else select_target().target
 
 
 def _has(feature: Constant[str]) -> Steps:
     """Whether the target being compiled for has a feature, such as "wgmma". The simulator has none."""
     code = yield types.boolean
-    return code.constant(has(feature), types.boolean)
+    return code.constant(lowering.active_target().provides(feature), types.boolean)
 
 
 def _current_target() -> Steps:
     """The `Target` being compiled for."""
     kind = types.NamedTuple((types.int64, types.int64, types.unicode_type), Target)
     code = yield kind
-    return code.constant(current_target(), kind)
+    return code.constant(lowering.active_target(), kind)
 
 
 has = _Has(_has, "has")

@@ -7,7 +7,7 @@ from ._checks import check
 from ._code import Operand
 from ._places import Place
 from ._toolkit import Constant, Steps, instruction
-from .asm import emit
+from .asm import emit, immediate
 
 __all__ = ["arrive", "commit", "copy", "wait"]
 
@@ -53,12 +53,14 @@ def commit() -> Steps:
 
 
 @instruction()
-def wait(pending: Constant[int] = 0) -> Steps:
+def wait(pending: Operand = 0) -> Steps:
     """Waits until at most the latest `pending` of this thread's committed groups are unfinished."""
-    if not 0 <= pending < 64:
-        raise CompileError(f"cp_async.wait leaves 0 to 63 groups pending, not {pending}.")
+    if not pending.expect(types.Integer, "`pending`").unrolled:
+        raise CompileError("cp_async.wait needs `pending` at compile time: a constant or an index of static_range.")
     code = yield None
-    emit(code, "cp.async.wait_group %0;", pending, convergent=False)
+    if pending.constant is not None and not 0 <= pending.constant < 64:
+        raise CompileError(f"cp_async.wait leaves 0 to 63 groups pending, not {pending.constant}.")
+    emit(code, "cp.async.wait_group %0;", immediate(pending), convergent=False)
 
 
 @instruction()

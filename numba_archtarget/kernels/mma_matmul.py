@@ -32,7 +32,10 @@ class Config(NamedTuple):
         return self.stages * (self.rows + self.columns) * DEPTH * 2
 
 
-CONFIGS = (Config(128, 256, 3), Config(128, 128, 3), Config(64, 128, 3))
+class Form(NamedTuple):
+    a_k_major: bool
+    b_k_major: bool
+    swapped: bool = False  # the kernel computes the transpose of what the epilogue was written for
 
 
 @nat.jit(device=True, forceinline=True)
@@ -42,7 +45,7 @@ def fetch(ring: Any, stage: int, source: Any, start: int, step: int, k_major: bo
     top, left = (start, step * DEPTH) if k_major else (step * DEPTH, start)
     row, column = uint32(cuda.threadIdx.x) // (columns // 8), uint32(cuda.threadIdx.x) % (columns // 8) * 8
     to = memory.shared_address(ring, (0, row, column))
-    address = memory.address(source, (top + row, left + column))
+    address = memory.address(source, (0, 0)) + uint64((top + row) * source.strides[0] + 2 * (left + column))
     valid = min(max(int32(2 * (source.shape[1] - left - column)), int32(0)), int32(16))
     rows_left = int32(source.shape[0] - top - row)
     for below in static_range(0, rows, threads // (columns // 8)):
@@ -68,23 +71,31 @@ def load(held: Any, ring: Any, stage: int, start: int, k: int, k_major: bool, is
 
 
 @nat.jit(device=True, forceinline=True)
-def store(out: Any, top: int, left: int, total: Any) -> None:
-    lane = warpgroup.lane()
-    for i in static_range(WARP_TILE // 8):
-        row = top + 8 * i + (lane >> 2)
-        for j in static_range(WARP_TILE // 8):
-            column = left + 8 * j + 2 * (lane & 3)
-            pair = total[i // 2, j, i % 2 * 2], total[i // 2, j, i % 2 * 2 + 1]
-            if row < out.shape[0] and column + 1 < out.shape[1]:
-                memory.store(out, (row, column), pair)
-            elif row < out.shape[0] and column < out.shape[1]:
-                out[row, column] = pair[0]
+def scaled(x: float, row: int, column: int, alpha: Any, a_scale: Any, b_scale: Any) -> float:
+    if len(alpha) > 0:
+        x *= alpha[0]
+    if len(a_scale) > 0:
+        x *= a_scale[0][row]
+    if len(b_scale) > 0:
+        x *= b_scale[0][column]
+    return x
 
 
-@nat.jit
-def multiply(a: Any, b: Any, out: Any, a_k_major: nat.Constant, b_k_major: nat.Constant, config: nat.Constant) -> None:
+@nat.jit(device=True, forceinline=True)
+def finish(x: float, row: int, column: int, scales: Any, extras: Any, epilogue: nat.Constant, swapped: bool) -> float:
+    x = scaled(x, row, column, *scales)
+    if epilogue is None:
+        return x
+    return float32(epilogue(x, column, row, *extras) if swapped else epilogue(x, row, column, *extras))
+
+
+@nat.jit(cache=True)
+def multiply(
+    a: Any, b: Any, out: Any, scales: Any, extras: Any, epilogue: nat.Constant, form: nat.Constant, config: nat.Constant
+) -> None:
     """The arrays are (batch, ., .) with a contiguous last axis, which for `a` and `b` is K where they are `k_major`."""
     rows, columns, stages = config
+    a_k_major, b_k_major = form.a_k_major, form.b_k_major
     a_ring = tiles.allocate((stages, rows, DEPTH) if a_k_major else (stages, DEPTH, rows), a.dtype, PITCH)
     b_ring = tiles.allocate((stages, columns, DEPTH) if b_k_major else (stages, DEPTH, columns), b.dtype, PITCH)
     steps = int32((a.shape[2 if a_k_major else 1] + DEPTH - 1) // DEPTH)
@@ -130,32 +141,18 @@ def multiply(a: Any, b: Any, out: Any, a_k_major: nat.Constant, b_k_major: nat.C
                     b_part = b_held[k % 2, j // 2, j % 2 * 2], b_held[k % 2, j // 2, j % 2 * 2 + 1]
                     total[i, j] = mma.sync(a_held[k % 2, i], b_part, total[i, j], a.dtype)
     cp_async.wait()
-    store(out[batch], top + warp_top, left + warp_left, total)
 
-
-def choose(batch: int, m: int, n: int) -> Config:
-    """The largest tile that fits this GPU and still gives each multiprocessor one."""
-    device = nat.current_device()
-    fitting = [config for config in CONFIGS if config.shared_bytes <= device.max_shared_bytes]
-    return next((config for config in fitting if _blocks(batch, m, n, config) >= device.sm_count), CONFIGS[-1])
-
-
-def launch(a: Any, b: Any, out: Any, stream: Any = 0, config: Config | None = None) -> None:
-    """`out = a @ b` on `ArrayView`s of (batch, M, K), (batch, K, N) and (batch, M, N), none of them empty.
-
-    One of the last two axes of each is contiguous, and its other strides and its address are multiples of 16 bytes.
-    """
-    if out.strides[2] != out.itemsize:
-        a, b, out = (each.transpose(0, 2, 1) for each in (b, a, out))
-    a_k_major, b_k_major = _rows_are_contiguous(a), not _rows_are_contiguous(b)
-    a, b = a if a_k_major else a.transpose(0, 2, 1), b.transpose(0, 2, 1) if b_k_major else b
-    config = config or choose(*out.shape)
-    multiply[_blocks(*out.shape, config), config.threads, stream](a, b, out, a_k_major, b_k_major, config)
-
-
-def _rows_are_contiguous(view: Any) -> bool:
-    return view.strides[2] == view.itemsize and (view.strides[1] % 16 == 0 or view.shape[1] == 1)
-
-
-def _blocks(batch: int, m: int, n: int, config: Config) -> int:
-    return batch * -(-m // config.rows) * -(-n // config.columns)
+    result, lane = out[batch], warpgroup.lane()
+    for i in static_range(WARP_TILE // 8):
+        row = int32(top + warp_top + 8 * i + (lane >> 2))
+        for j in static_range(WARP_TILE // 8):
+            column = int32(left + warp_left + 8 * j + 2 * (lane & 3))
+            if row < result.shape[0] and column < result.shape[1]:
+                first = finish(total[i // 2, j, i % 2 * 2], row, column, scales, extras, epilogue, form.swapped)
+                if column + 1 < result.shape[1]:
+                    second = finish(
+                        total[i // 2, j, i % 2 * 2 + 1], row, int32(column + 1), scales, extras, epilogue, form.swapped
+                    )
+                    memory.store(result, (row, column), (first, second))
+                else:
+                    result[row, column] = first

@@ -88,7 +88,8 @@ def test_a_branch_on_the_type_of_a_local_is_dropped_before_typing():
             if held.shape[0] * 2 == 8 and out.dtype == np.float32:
                 width = held.size
             else:
-                width = out.nothing()
+                out.nothing()
+                width = 0
             note(width)
             out[i] = 0
 
@@ -116,9 +117,16 @@ def test_a_value_that_a_loop_changes_is_no_constant():
 
 
 def test_a_run_time_value_is_refused_where_a_constant_is_needed():
-    assert "needs `pending` at compile time, but this int32 is not" in refused_line("cp_async.wait(a[0])", INTS)
-    assert "takes an integer as `pending`, not 'all'" in refused_line("cp_async.wait('all')")
+    assert "needs `count` at compile time, but this int32 is not" in refused_line("warpgroup.set_registers(a[0])", INTS)
+    assert "takes an integer as `count`, not 'all'" in refused_line("warpgroup.set_registers('all')")
     assert "unexpected keyword argument 'groups'" in refused_line("cp_async.wait(groups=1)")
+
+
+def test_a_misspelt_attribute_of_a_constant_is_refused():
+    def kernel():
+        note(TUNING.stage)  # refused
+
+    assert "'Tuning' object has no attribute 'stage'" in refusal(kernel)
 
 
 def test_a_plain_kernel_keeps_the_types_that_its_dead_branches_give():
@@ -167,7 +175,9 @@ def test_any_constant_reaches_a_parameter_that_is_annotated():
     assert notes(kernel, FLOATS, nat.Constant(Shape(5, 1))) == [32, 10]
 
 
-@pytest.mark.parametrize("name", ["add", "sub", "mul", "floordiv", "mod", "pow", "lshift", "rshift", "and_", "xor", "lt"])
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "floordiv", "mod", "pow", "lshift", "rshift", "and_", "xor", "lt"]
+)
 def test_folding_gives_what_numba_computes_or_nothing(name):
     function = getattr(operator, name)
     compiled = njit("int64(int64, int64)")(lambda a, b: function(a, b))
@@ -251,9 +261,9 @@ def test_a_misspelt_feature_is_refused_with_the_line():
     assert "at compile time" in refused_line("nat.has(a[0])", INTS)
 
 
-def test_outside_a_compile_there_is_no_target():
-    with pytest.raises(nat.CompileError, match="only while"):
-        nat.has("wgmma")
+def test_on_the_host_they_answer_for_a_kernel_that_names_no_target(monkeypatch):
+    monkeypatch.setenv("NUMBA_CUDA_FORCE_CC", "9.0")
+    assert (nat.current_target(), nat.has("elect"), nat.has("wgmma")) == ((9, 0, ""), True, False)
 
 
 def test_the_simulator_takes_the_plain_path_and_refuses_instructions(tmp_path):

@@ -108,6 +108,19 @@ def test_literals_convert_by_value():
     assert out.tolist() == [0x3F80, 0xC0, 0x3F000000]
 
 
+@pytest.mark.parametrize("dtype", [nat.bfloat16, nat.float8_e4m3], ids=str)
+def test_they_mix_with_other_numbers(dtype):
+    def kernel(x, out):
+        padded = x[1] if out[0] > 0 else types.float32(0)
+        out[0] = max(padded, x[2]) + (x[3] > padded)
+
+    def widening(x, out):
+        out[0] = float(x[0]) / 0.3
+
+    assert "f64" not in nat.compile(kernel, (dtype[::1], FLOATS), "sm_90").ptx
+    assert "f64" in nat.compile(widening, (dtype[::1], FLOATS), "sm_90").ptx
+
+
 def test_8_bit_floats_need_their_conversions():
     assert nat.compile(literals, (WORDS,), "sm_89").cubin
     message = refused_line("a[0] = 1.5", nat.float8_e5m2[::1], target="sm_80", error=nat.TargetError)

@@ -1,5 +1,7 @@
 """`cp.async`, `ldmatrix`, `stmatrix` and `mma.sync`."""
 
+import re
+
 import numpy as np
 import pytest
 from language_support import DIALECTS, refused_line
@@ -38,6 +40,14 @@ def test_cp_async_is_in_the_sass(nbytes, name, target):
     sass = nat.compile(copy, (BYTES, BYTES, nat.Constant(nbytes)), target).sass
     assert sass.count(name) == 3
     assert all(each in sass for each in ("LDGDEPBAR", "DEPBAR.LE SB0, 0x1", "ARRIVES.LDGSTSBAR"))
+
+
+def test_a_static_loop_drains_the_groups_one_by_one():
+    def kernel():
+        for done in nat.static_range(3):
+            cp_async.wait(2 - done)
+
+    assert re.findall(r"wait_group (\d);", nat.compile(kernel, (), "sm_80").ptx) == ["2", "1", "0"]
 
 
 @pytest.mark.gpu(target="sm_80")
@@ -150,6 +160,7 @@ def test_mma_adds_the_product(dtype, name):
         ("cp_async.copy(a, (0, 0), b, (0, 0))", "does not convert"),
         ("cp_async.copy(a, (0, 0), a, (0, 0), valid=17)", "0 to 16 bytes"),
         ("cp_async.copy(a, (0, 0), uint32(0), 0)", "needs global memory"),
+        ("cp_async.wait(a[0, 0])", "at compile time"),
         ("cp_async.wait(-1)", "0 to 63"),
         ("cp_async.arrive(a)", "uint32 address"),
         ("w = b[0, 0]; mma.sync((w, w), (w, w), (w, w, w, w), float16)", "tuple of 4 uint32 as `a`"),
