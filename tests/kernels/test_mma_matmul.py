@@ -66,8 +66,7 @@ def test_ragged_batches_in_every_layout(dtype, out_dtype, transposed, config, mo
     ]:
         a, b = (random.standard_normal(shape).astype(dtype) for shape in ((batch, m, k), (batch, k, n)))
         views, wholes = zip(*map(stored, (a, b, np.full((batch, m, n), np.nan, out_dtype)), transposed), strict=True)
-        launch = mma_plan.plan(*views, nat.current_device(), config)
-        launch(*(view.address for view in views), None, (), (), (), (), None)
+        nat.kernels.matmul(*views, config=config)
         out = wholes[2].copy_to_host().view(out_dtype).astype(np.float64)
         out = out.transpose(0, 2, 1) if transposed[2] else out
         np.testing.assert_allclose(out[:, :m, :n], a.astype(np.float64) @ b.astype(np.float64), rtol=2**-8, atol=1e-3)

@@ -1,0 +1,157 @@
+"""`kernels.matmul` beside cuBLAS, through PyTorch, and a Triton TMA matmul: `python benchmarks/matmul.py`."""
+
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import timing
+import torch
+import triton_matmul
+from numba import float32
+
+import numba_archtarget as nat
+from numba_archtarget.device import approx
+from numba_archtarget.kernels import matmul
+
+# M, N and K.
+SHAPES = [
+    (1024, 1024, 1024),
+    (2048, 2048, 2048),
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (4096, 14336, 4096),
+    (4096, 4096, 14336),
+    (8192, 6144, 4096),
+    (16384, 4096, 1024),
+    (128, 8192, 8192),
+    (512, 4096, 4096),
+    (1536, 1536, 16384),
+    (4000, 5000, 3000),
+]
+FP8_SHAPES = SHAPES[2:6]
+EPILOGUE_SHAPES = [SHAPES[2], SHAPES[4], SHAPES[7]]
+CHECKED_ROWS = 512
+
+
+@nat.jit(device=True)
+def bias_gelu(x, row, column, bias):
+    """GELU in its tanh form, which is the one that cuBLAS fuses."""
+    x += float32(bias[column])
+    half = float32(0.5) * x
+    return half + half * approx.tanh(x * (float32(0.7978845608) + float32(0.0356774081) * x * x))
+
+
+def operands(m, n, k, dtype):
+    a, b = (torch.randn(rows, k, device="cuda").to(dtype) for rows in (m, n))
+    return a, b.T, torch.empty(m, n, dtype=dtype if dtype.itemsize == 2 else torch.bfloat16, device="cuda")
+
+
+def race(work, shape, dtype, ours, *peer_groups, finish=lambda exact: exact, tolerance=3e-3):
+    """One row for the fastest of each group of peers. Every contender's result is checked first."""
+    sets = timing.rotation(lambda: operands(*shape, dtype))
+    contenders = {"ours": ours} | {name: peer for group in peer_groups for name, peer in group.items()}
+    a, b, out = sets[0]
+    sample = torch.linspace(0, len(a) - 1, CHECKED_ROWS, device="cuda").long()
+    exact = finish(a.double()[sample] @ b.double())
+    for contender in contenders.values():
+        result = contender(a, b, out.fill_(torch.nan))
+        timing.check(result[sample] + 0 * result.float().sum(), exact, tolerance)  # a NaN anywhere spoils the sample
+    times, teraflop = timing.seconds(contenders, sets), 2e-12 * shape[0] * shape[1] * shape[2]
+    for number, group in enumerate(peer_groups):
+        peer, name = min(group, key=times.get), " x ".join(map(str, shape))
+        label = f"{work}, second peer" if number else work
+        yield timing.Row(label, name, peer, teraflop / times["ours"], teraflop / times[peer], "TFLOP/s")
+
+
+def plain_rows():
+    cublas = {"cuBLAS": lambda a, b, out: torch.matmul(a, b, out=out)}
+    triton = {
+        f"Triton {config[0]} x {config[1]}": functools.partial(triton_matmul.matmul, config=config)
+        for config in triton_matmul.CONFIGS
+    }
+    for shape in SHAPES:
+        fitting = dict(list(triton.items())[: 2 if shape[0] * shape[1] > 2048**2 else None])
+        yield from race("matmul bf16", shape, torch.bfloat16, matmul, cublas, fitting)
+    for shape in SHAPES:
+        yield from race("matmul fp16", shape, torch.float16, matmul, cublas)
+
+
+def fp8_rows(fast):
+    scale_a, scale_b = (torch.tensor(value, device="cuda") for value in (0.5, 0.25))
+    ours = functools.partial(matmul, scale_a=scale_a, scale_b=scale_b, fast_accumulation=fast)
+
+    def peer(a, b, out):
+        return torch._scaled_mm(a, b, scale_a, scale_b, out_dtype=out.dtype, use_fast_accum=fast, out=out)
+
+    for shape in FP8_SHAPES:
+        work, peers = f"matmul fp8, {'fast' if fast else 'float32'} accumulation", {"torch._scaled_mm": peer}
+        yield from race(work, shape, torch.float8_e4m3fn, ours, peers, finish=lambda x: x / 8, tolerance=1e-2)
+
+
+def epilogue_rows(shape):
+    bias = torch.randn(shape[1], dtype=torch.bfloat16, device="cuda")
+    gelu = functools.partial(torch.nn.functional.gelu, approximate="tanh")
+    peers = {
+        "cuBLASLt, fused": lambda a, b, out: torch._addmm_activation(bias, a, b, use_gelu=True, out=out),
+        "addmm, then gelu": lambda a, b, out: gelu(torch.addmm(bias, a, b, out=out)),
+    }
+    ours = functools.partial(matmul, epilogue=bias_gelu, epilogue_args=(bias,))
+    return race("matmul, bias and GELU", shape, torch.bfloat16, ours, peers, finish=lambda x: gelu(x + bias))
+
+
+def host_row(calls=300):
+    """The matrices are small, so the GPU keeps up and only the host is timed."""
+    a, b, out = operands(256, 256, 256, torch.bfloat16)
+
+    def rate(function):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            function(a, b, out=out)
+        return calls / (time.perf_counter() - start) / 1e3
+
+    rounds = [(rate(matmul), rate(torch.matmul)) for _ in range(timing.ROUNDS + 1)][1:]
+    return timing.Row(
+        "matmul, host", "one call", "torch.matmul", *map(statistics.median, zip(*rounds, strict=True)), "calls/ms"
+    )
+
+
+def first_call(whose):
+    """Prints the seconds of a process's first product, after its imports and the start of CUDA."""
+    arrays = operands(4096, 4096, 4096, torch.bfloat16)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    {"ours": matmul, "triton": triton_matmul.matmul}[whose](*arrays)
+    torch.cuda.synchronize()
+    print(time.perf_counter() - start)
+
+
+def compile_row():
+    with tempfile.TemporaryDirectory() as empty:
+        caches = {"NUMBA_ARCHTARGET_CACHE_DIR": f"{empty}/ours", "TRITON_CACHE_DIR": f"{empty}/triton"}
+        commands = ([sys.executable, __file__, whose] for whose in ("ours", "triton"))
+        seconds = [float(subprocess.check_output(command, env=os.environ | caches)) for command in commands]
+    return timing.Row(
+        "matmul, first compile", "one configuration", "Triton", *(1 / each for each in seconds), "compiles/s"
+    )
+
+
+def rows():
+    yield from plain_rows()
+    yield from fp8_rows(fast=True)
+    yield from fp8_rows(fast=False)
+    for shape in EPILOGUE_SHAPES:
+        yield from epilogue_rows(shape)
+    yield host_row()
+    yield compile_row()
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        first_call(sys.argv[1])
+    else:
+        timing.show(rows())

@@ -1,0 +1,214 @@
+"""Hopper's matrix product: persistent blocks, each with a warpgroup that loads and others that multiply and store."""
+
+from typing import Any, NamedTuple
+
+from numba import cuda, float32, int32, uint32
+
+import numba_archtarget as nat
+from numba_archtarget.device import (
+    cluster,
+    fence,
+    fragments,
+    griddepcontrol,
+    mbarrier,
+    pipeline,
+    tiles,
+    tma,
+    warpgroup,
+    wgmma,
+)
+from numba_archtarget.device.loops import dynamic_range
+
+from .tiling import Config
+
+
+class Form(NamedTuple):
+    """What is fixed about the operands when the kernel is compiled."""
+
+    a_k_major: bool = True
+    b_k_major: bool = True
+    promote: bool = False  # add each step's product to the total in float32, outside the tensor cores
+    ragged: bool = False  # the epilogue's indices need clamping
+    swapped: bool = False  # the kernel computes the transpose of what the epilogue was written for
+
+
+@nat.jit(device=True, forceinline=True)
+def place(tile: Any, down: int, across: int, height: int) -> tuple[Any, Any, Any]:
+    """The batch, row and column of a tile. They go to and fro along bands, so that those in progress share L2."""
+    batch, tile = divmod(uint32(tile), uint32(down * across))
+    band, tile = divmod(tile, uint32(height * across))
+    column, row = divmod(tile, uint32(min(int32(down - band * height), int32(height))))
+    return int32(batch), int32(band * height + row), int32(across - 1 - column) if band & 1 else int32(column)
+
+
+@nat.jit(device=True, forceinline=True)
+def fetch(tile: Any, source: Any, batch: int, start: int, k: int, full: Any, k_major: bool, sharers: int) -> None:
+    """Blocks that need the same tile each load some of its rows, for all of them."""
+    top, left = (start, k) if k_major else (k, start)
+    if sharers == 1:
+        tma.load(tile, source, (batch, top, left), full)
+    else:
+        first = cluster.rank() * (tile.shape[0] // sharers)
+        mine = tile.rows(first, tile.shape[0] // sharers)
+        tma.load(mine, source, (batch, top + first, left), full, multicast=(1 << sharers) - 1)
+
+
+@nat.jit(device=True, forceinline=True)
+def multiply(total: Any, stage: Any, top: int, accumulate: bool, a_k_major: bool, b_k_major: bool) -> None:
+    a = stage.tiles[0] if a_k_major else stage.tiles[0].T
+    b = stage.tiles[1].T if b_k_major else stage.tiles[1]
+    wgmma.mma(total, a.rows(top, total.shape[0]), b, accumulate)
+
+
+@nat.jit(device=True, forceinline=True)
+def gather(total: Any, inbox: Any, arrived: Any, consumer: int, splits: int) -> None:
+    """Adds, in the first block of a cluster and always in one order, the sums of the others' parts of K."""
+    rank = cluster.rank()
+    if rank > 0:
+        total.store(inbox[rank - 1, consumer])
+        fence.proxy_async()
+        warpgroup.sync()
+        if warpgroup.elect():
+            tma.send(inbox[rank - 1, consumer], inbox[rank - 1, consumer], arrived[consumer], 0)
+    else:
+        if warpgroup.elect():
+            mbarrier.arrive_expect_tx(arrived[consumer], (splits - 1) * inbox[0, 0].nbytes)
+        mbarrier.wait(arrived[consumer], 0)
+        for other in dynamic_range(splits - 1):
+            total += fragments.load(inbox[other, consumer])
+
+
+@nat.jit(device=True, forceinline=True)
+def single_factor(factors: Any) -> Any:
+    return factors[()] if factors.ndim == 0 else float32(1)
+
+
+@nat.jit(device=True, forceinline=True)
+def scale(total: Any, factors: Any, start: int, by_row: bool) -> None:
+    if factors.ndim == 1:
+        total *= fragments.load(factors, (total.shape[0], 1) if by_row else (1, total.shape[1]), start)
+
+
+def product(
+    a: Any,
+    b: Any,
+    c: Any,
+    sizes: tuple[int, ...],
+    alpha: Any,
+    a_scale: Any,
+    b_scale: Any,
+    extras: tuple[Any, ...],
+    epilogue: nat.Constant,
+    form: nat.Constant,
+    config: nat.Constant,
+) -> None:
+    """The maps are (batch, ., .). Whatever reaches past their edges, K included, reads as zero and is not written."""
+    m, n, down, across, count, first_step, steps, a_batched, b_batched = sizes
+    rows, columns, depth = config.rows, config.columns, config.depth
+    a_k_major, b_k_major = form.a_k_major, form.b_k_major
+    ring = pipeline.ring(
+        config.stages,
+        tiles.layout((rows, depth) if a_k_major else (depth, rows), a.dtype, 128),
+        tiles.layout((columns, depth) if b_k_major else (depth, columns), b.dtype, 128),
+        consumers=config.team,
+        cluster=config.sharers,
+        sync=config.splits == 1,
+    )
+    staging = tiles.allocate((config.consumers, 64, config.slots * c.box[2]), c.dtype, c.swizzle or 16)
+    if config.splits > 1:
+        inbox = tiles.allocate((config.splits - 1, config.consumers, config.consumer_rows, columns), float32, 32)
+        arrived = mbarrier.allocate(count=config.consumers, cluster=True)
+        first_step += cluster.rank() * steps
+    start, stride = int32(uint32(cuda.blockIdx.x) // config.blocks), int32(uint32(cuda.gridDim.x) // config.blocks)
+    # A cluster's tile, and where this block's part starts in it.
+    height, width = rows * config.cluster_rows, columns * config.cluster_columns
+    block_top = cluster.rank() * rows if config.cluster_rows > 1 else 0
+    block_left = cluster.rank() * columns if config.cluster_columns > 1 else 0
+    group = warpgroup.index()
+    if group == 0 and warpgroup.elect():
+        tma.prefetch_map(a)
+        tma.prefetch_map(b)
+        tma.prefetch_map(c)
+    griddepcontrol.launch_dependents()
+
+    if group == 0:
+        if config.consumers > 1:
+            warpgroup.set_registers(config.producer_registers)
+        if warpgroup.elect():
+            for tile in dynamic_range(start, int32(count), stride):
+                batch, row, column = place(tile, down, across, config.band)
+                top, left = row * height + block_top, column * width + block_left
+                griddepcontrol.wait()  # all before the first load overlaps the end of the kernel ahead
+                for step in dynamic_range(int32(first_step), int32(first_step + steps)):
+                    stage, k = ring.acquire(), step * depth
+                    fetch(stage.tiles[0], a, batch * a_batched, top, k, stage.full, a_k_major, config.cluster_columns)
+                    fetch(stage.tiles[1], b, batch * b_batched, left, k, stage.full, b_k_major, config.cluster_rows)
+            if config.sharers > 1:
+                ring.drain()  # the other blocks still signal this one's barriers
+    else:
+        if config.consumers > 1:
+            warpgroup.set_registers(config.consumer_registers)
+        griddepcontrol.wait()
+        factor = float32(alpha[0]) if len(alpha) > 0 else float32(1)
+        if len(a_scale) > 0:
+            factor *= single_factor(a_scale[0])
+        if len(b_scale) > 0:
+            factor *= single_factor(b_scale[0])
+        consumer = group - 1
+        # Consumers that take turns have whole tiles to themselves, so one stores while the other multiplies.
+        turn, below = (consumer, 0) if config.turns else (0, consumer * config.consumer_rows)
+        if config.turns:
+            ring.skip(turn * steps)
+        for tile in dynamic_range(int32(start + turn * stride), int32(count), int32(stride * (1 + config.turns))):
+            total = wgmma.accumulator(config.consumer_rows, columns)
+            if config.turns and tile > start:
+                warpgroup.barrier(1 + turn, 256)
+            if form.promote:
+                batch, row, column = place(tile, down, across, config.band)
+                part = wgmma.accumulator(config.consumer_rows, columns)
+                for _ in dynamic_range(int32(steps)):
+                    multiply(part, ring.wait(), below, False, a_k_major, b_k_major)
+                    wgmma.wait()
+                    ring.release()
+                    total += part
+            else:
+                multiply(total, ring.wait(), below, False, a_k_major, b_k_major)
+                batch, row, column = place(tile, down, across, config.band)  # its divisions hide behind that product
+                for _ in dynamic_range(int32(steps - 1)):
+                    multiply(total, ring.wait(), below, True, a_k_major, b_k_major)
+                    wgmma.wait(pending=1)
+                    ring.release()
+            if config.turns and tile + stride < count:
+                warpgroup.arrive(2 - turn, 256)
+            if not form.promote:
+                wgmma.wait()
+                ring.release()
+            if config.turns:
+                ring.skip(steps)
+            if config.splits > 1:
+                gather(total, inbox, arrived, consumer, config.splits)
+                if cluster.rank() > 0:
+                    break
+
+            # The masks change nothing, but spare the epilogue Numba's handling of negative indices.
+            top = int32((row * height + block_top + below) & 0x7FFFFFFF)
+            left = int32((column * width + block_left) & 0x7FFFFFFF)
+            if len(alpha) > 0:
+                total *= factor
+            if len(a_scale) > 0:
+                scale(total, a_scale[0], top, True)
+            if len(b_scale) > 0:
+                scale(total, b_scale[0], left, False)
+            if epilogue is not None:
+                i, j = fragments.row_indices(config.consumer_rows, top), fragments.column_indices(columns, left)
+                if form.ragged:
+                    i, j = fragments.minimum(i, m - 1), fragments.minimum(j, n - 1)
+                if form.swapped:
+                    total.assign(fragments.apply(epilogue, total, j, i, args=extras))
+                else:
+                    total.assign(fragments.apply(epilogue, total, i, j, args=extras))
+            tma.store(c, (batch, top, left), total, via=staging[consumer])
+        tma.wait(read=True)
+    if config.splits > 1:
+        cluster.arrive(relaxed=True)  # a block must stay until what it sent has been read
+        cluster.wait()

@@ -1,0 +1,71 @@
+"""Turns the layouts of three arrays into the tensor maps, the tiling and the launch of Hopper's matrix product."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numba_archtarget as nat
+
+from . import tiling
+from .arrangement import Arrangement
+from .operands import OperandError
+from .tiling import Config
+from .wgmma_matmul import Form, product
+
+_PROMOTION = [128]
+
+
+@functools.cache
+def kernel_for(config: Config) -> Any:
+    blocks = config.blocks if config.blocks > 1 else None
+    return nat.jit(target="sm_90a", threads=config.threads, cluster=blocks, cache=True)(product)
+
+
+def boxes(config: Config, form: Form) -> tuple[tuple[int, int, int], ...]:
+    """The boxes of the three maps."""
+
+    def box(length: int, k_major: bool, sharers: int) -> tuple[int, int, int]:
+        return (1, length // sharers, config.depth) if k_major else (1, config.depth // sharers, 64)
+
+    a = box(config.rows, form.a_k_major, config.cluster_columns)
+    b = box(config.columns, form.b_k_major, config.cluster_rows)
+    return a, b, (1, 64, config.store_columns)
+
+
+def _map(view: nat.ArrayView, box: tuple[int, ...]) -> nat.TensorMap:
+    """A batch that repeats one matrix has one. A map cannot be empty, so with K = 0 it has one element."""
+    shape = (view.shape[0] if view.strides[0] else 1, *view.shape[1:]) if all(view.shape) else (1, 1, 1)
+    return nat.TensorMap(view.with_layout(shape, view.strides), box, l2_promotion=_PROMOTION[0])
+
+
+def plan(
+    arranged: Arrangement, device: Any, config: Config | None, promote: bool, has_epilogue: bool
+) -> Callable[..., None]:
+    """A function that launches on three addresses."""
+    a, b, c, k, a_k_major, b_k_major, swapped, _ = arranged
+    if a.itemsize == 1 and not (a_k_major and b_k_major):
+        raise OperandError(
+            "Hopper multiplies fp8 only along a contiguous K: pass `a` stored as (M, K), and as `b` the transpose "
+            "of an array that is stored as (N, K)."
+        )
+    batch, m, n = c.shape
+    problem = tiling.Problem(batch, m, n, k, a.itemsize, c.itemsize, a_k_major, b_k_major, promote, has_epilogue)
+    config = (config or tiling.choose(problem, device.sm_count)).fitted(a.itemsize, c.itemsize, device.max_shared_bytes)
+    down, across = config.tiles(m, n)
+    ragged = bool(m % (config.rows * config.cluster_rows) or n % (config.columns * config.cluster_columns))
+    form = Form(a_k_major, b_k_major, promote, ragged and has_epilogue, swapped and has_epilogue)
+    a_map, b_map, c_map = map(_map, (a, b, c), boxes(config, form))
+    count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits)))
+    first_step = int(k == 0)  # then the only step lies beyond the maps, and adds zeros
+    sizes = m, n, down, across, count, first_step, steps, int(a.strides[0] > 0), int(b.strides[0] > 0)
+    clusters = count if config.splits > 1 else min(count, tiling.clusters_at_once(device.sm_count, config.blocks))
+    configure = functools.partial(
+        kernel_for(config).configure, clusters * config.blocks, config.threads, dependent=True
+    )
+    on_current_stream = configure()
+
+    def launch(a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
+        start = on_current_stream if stream is None else configure(stream)
+        start(a_map.at(a), b_map.at(b), c_map.at(c), sizes, *finishing, form, config)
+
+    return launch

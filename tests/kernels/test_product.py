@@ -1,0 +1,212 @@
+import gc
+import itertools
+import weakref
+
+import numpy as np
+import pytest
+from kernel_support import Framed, described, hopper
+from numba import cuda, float32
+from numba.cuda import types
+
+import numba_archtarget as nat
+from numba_archtarget.kernels import OperandError, matmul
+from numba_archtarget.kernels.arrangement import arrange
+from numba_archtarget.kernels.tiling import Config
+from numba_archtarget.kernels.wgmma_matmul import Form
+from numba_archtarget.kernels.wgmma_plan import boxes, kernel_for
+
+H100_SHARED_BYTES = 227 * 1024
+BY_COLUMNS = (1, 0)
+
+
+@nat.jit(device=True)
+def marked(x, row, column, by_row, by_column):
+    return max(x + by_column[column], float32(0)) * by_row[row]
+
+
+@pytest.mark.filterwarnings("error::numba_archtarget.PerformanceWarning")
+@pytest.mark.parametrize(
+    ("config", "form", "dtype", "epilogue"),
+    [
+        (Config(128, 256, cluster_rows=2), Form(), "bfloat16", None),
+        (Config(128, 128, turns=True), Form(False, False, ragged=True), "float16", marked),
+        (Config(64, 64, 1, splits=4), Form(promote=True), "float8_e4m3", None),
+    ],
+)
+def test_nothing_spills_or_is_serialised(config, form, dtype, epilogue):
+    config = config.fitted(1 if "float8" in dtype else 2, 2, H100_SHARED_BYTES)
+    maps = map(nat.tensor_map_type, (dtype, dtype, "bfloat16"), boxes(config, form))
+    scales, extras = [types.Tuple([])] * 3, types.Tuple([types.float32[::1]] * 2 * bool(epilogue))
+    argtypes = *maps, types.UniTuple(types.int64, 9), *scales, extras, *map(nat.Constant, (epilogue, form, config))
+    compiled = nat.compile(kernel_for(config), argtypes)
+    assert compiled.resources.local_bytes == 0
+    assert compiled.needs.tile_bytes <= H100_SHARED_BYTES
+    assert 4 * compiled.sass.count(", gsb0 ;") <= compiled.sass.count("GMMA.64x") > 0
+    assert ("MULTICAST" in compiled.sass) == (config.sharers > 1)
+
+
+def arranged(a, b, out, keep_rows=False):
+    return arrange(*(nat.ArrayView.of(described(shape)) for shape in (a, b, out)), keep_rows)
+
+
+def test_leading_axes_merge_into_as_few_launches_as_they_allow():
+    assert arranged((2, 3, 8, 16), (2, 3, 16, 8), (2, 3, 8, 8)).c.shape == (6, 8, 8)
+    assert arranged((2, 3, 8, 16), (16, 8), (2, 3, 8, 8)).c.shape == (1, 48, 8)
+    assert arranged((2, 3, 8, 16), (16, 8), (2, 3, 8, 8), keep_rows=True).c.shape == (6, 8, 8)
+    crossed = arranged((2, 1, 8, 16), (3, 16, 8), (2, 3, 8, 8))
+    assert (crossed.a.strides[0], crossed.b.strides[0], crossed.offsets) == (0, 256, [(0, 0, 0), (256, 0, 384)])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"a": described((96, 64), "float32")}, "`a` holds float32"),
+        ({"b": described((64, 32), "int8")}, "`b` holds int8, but must hold float16"),
+        ({"a": np.zeros((96, 64), np.float16)}, "`a` is in host memory"),
+        ({"b": described((64,))}, r"`b` has the shape \(64,\)"),
+        ({"b": described((32, 64))}, r"pass b\.T"),
+        ({"a": described((2, 96, 64)), "b": described((3, 64, 32))}, "do not broadcast"),
+        ({"a": described((96, 60)), "b": described((60, 32))}, "`a` .* multiples of 16 B"),
+        ({"b": described((64, 32), address=(1 << 40) + 8)}, "`b` .* multiples of 16 B"),
+        ({"out": described((96, 40), address=1 << 41)}, r"the result has the shape \(96, 32\)"),
+        ({"out": described((96, 32), "int32", 1 << 41)}, "`out` holds int32"),
+        ({"out": described((96, 32))}, "`out` overlaps `a`"),
+        ({"out_dtype": np.float32}, "must hold float32"),
+        ({"out": None, "out_dtype": "int8"}, "`out_dtype` is bfloat16 or"),
+        ({"scale_a": described((32,), "float32")}, r"one element or the shape \(96, 1\)"),
+        ({"scale_b": described((1,), "float64")}, "`scale_b` holds float64"),
+        ({"epilogue": abs}, "is a device function"),
+        ({"epilogue": marked, "epilogue_args": described((32,))}, r"Write \(bias,\)"),
+    ],
+)
+def test_refusals(changes, words):
+    arguments = {"a": described((96, 64)), "b": described((64, 32)), "out": described((96, 32), address=1 << 41)}
+    with pytest.raises(OperandError, match=words):
+        matmul(**arguments | changes)
+
+
+def numpy_type(name):
+    library = np if name in ("float16", "float32") else pytest.importorskip("ml_dtypes")
+    return getattr(library, "float8_e4m3fn" if name == "float8_e4m3" else name)
+
+
+def assert_right(a_shape, b_shape, dtypes=("float16",) * 3, orders=(None,) * 3, finish=None, error=1e-5, **options):
+    """Twice, among poison. `error` is what the sums may be off by, relative to a typical one, before rounding."""
+    random = np.random.default_rng(a_shape + b_shape)
+    a, b = (random.standard_normal(s).astype(numpy_type(t)) for s, t in zip((a_shape, b_shape), dtypes, strict=False))
+    expected = a.astype(np.float64) @ b.astype(np.float64)
+    expected = finish(expected) if finish else expected
+    left, right, results = Framed(a, orders[0]), Framed(b, orders[1]), []
+    for _ in range(2):
+        out = Framed(np.full(expected.shape, np.nan, numpy_type(dtypes[2])), orders[2])
+        assert matmul(left.view, right.view, out.view, **options) is out.view
+        results.append(out.read())
+    rounding = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 0}[dtypes[2]]
+    tolerance = 5 * error * max(1, np.sqrt(np.mean(expected**2)))
+    np.testing.assert_allclose(results[0].astype(np.float64), expected, rounding, tolerance, equal_nan=False)
+    assert results[0].tobytes() == results[1].tobytes()
+
+
+@hopper
+@pytest.mark.parametrize("dtypes", [("bfloat16",) * 3, ("float16", "float16", "float32")], ids="-".join)
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 700, 9000), (1203, 517, 333), (3000, 2900, 200), (7, 9, 0)], ids=str)
+def test_any_size(sizes, dtypes):
+    m, n, k = sizes
+    assert_right((m, k), (k, n), dtypes, (None, BY_COLUMNS, None))
+
+
+@hopper
+@pytest.mark.parametrize("orders", itertools.product([None, BY_COLUMNS], repeat=3), ids=str)
+def test_each_layout(orders):
+    assert_right((2100, 200), (200, 2300), orders=orders)
+
+
+@hopper
+@pytest.mark.parametrize("orders", [(None, BY_COLUMNS, None), (BY_COLUMNS, None, None)], ids=["by_k", "across_k"])
+@pytest.mark.parametrize(
+    "config",
+    [
+        Config(128, 256, cluster_rows=2),
+        Config(256, 128, cluster_columns=2),
+        Config(128, 192, turns=True, cluster_rows=2),
+        Config(192, 128, 3),
+        Config(128, 64, splits=2),
+        Config(64, 64, 1, splits=4),
+    ],
+    ids=lambda config: "-".join(map(str, config[:7])),
+)
+def test_each_way_of_sharing_the_work(config, orders):
+    assert_right((4100, 456), (456, 2900), orders=orders, config=config)
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("a", "b", "order"),
+    [
+        ((5, 70, 40), (5, 40, 90), None),
+        ((5, 70, 40), (40, 90), None),
+        ((70, 40), (5, 40, 90), None),
+        ((9, 1, 40), (40, 90), None),
+        ((2, 1, 70, 40), (3, 40, 90), None),
+        ((2, 3, 70, 40), (2, 3, 40, 90), (0, 2, 1, 3)),
+    ],
+)
+def test_batches_broadcast(a, b, order):
+    assert_right(a, b, orders=(order, None, order))
+
+
+@hopper
+@pytest.mark.parametrize(("fast", "error"), [(False, 3e-4), (True, 3e-3)])
+@pytest.mark.parametrize("b_type", ["float8_e4m3", "float8_e5m2"])
+def test_fp8_is_as_exact_as_its_accumulation(b_type, fast, error):
+    half = cuda.to_device(np.array([0.5], np.float32))
+    options = {"scale_a": half, "scale_b": 3, "fast_accumulation": fast}
+    dtypes, orders = ("float8_e4m3", b_type, "float32"), (None, BY_COLUMNS, None)
+    assert_right((1500, 4000), (4000, 1700), dtypes, orders, lambda x: 1.5 * x, error, **options)
+
+
+@hopper
+def test_fp8_across_k_is_refused():
+    a = Framed(np.zeros((64, 64), numpy_type("float8_e4m3")))
+    with pytest.raises(OperandError, match="only along a contiguous K"):
+        matmul(a.view, a.view)
+
+
+@hopper
+@pytest.mark.parametrize("out_order", [None, BY_COLUMNS])
+@pytest.mark.parametrize(("m", "n"), [(203, 77), (3072, 3072)])
+def test_scales_and_the_epilogue_see_each_row_and_column(m, n, out_order):
+    vectors = [np.random.default_rng(i).uniform(1, 2, length).astype(np.float32) for i, length in enumerate([m, n] * 2)]
+    scale_a, scale_b, *extras = map(cuda.to_device, vectors)
+
+    def finish(x):
+        return np.maximum(x * vectors[0][:, None] * vectors[1] + vectors[3], 0) * vectors[2][:, None]
+
+    options = {"scale_a": scale_a, "scale_b": scale_b, "epilogue": marked, "epilogue_args": extras}
+    assert_right((m, 136), (136, n), orders=(None, None, out_order), finish=finish, **options)
+
+
+@hopper
+def test_pytorch_on_its_own_stream_and_in_a_graph():
+    torch = pytest.importorskip("torch")
+    a, b = (torch.randn(shape, dtype=torch.bfloat16, device="cuda") for shape in [(300, 512), (512, 512)])
+    expected = a.double() @ b.double() @ b.double() / 512
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        late = torch.zeros_like(a)
+        torch.cuda._sleep(50_000_000)
+        late += a
+        chained = matmul(matmul(late, b), b, scale_a=1 / 512)  # the second starts early, and must wait for the first
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = matmul(matmul(a, b), b, scale_a=1 / 512)
+    graph.replay()
+    assert (chained.dtype, torch.equal(chained, replayed)) == (torch.bfloat16, True)
+    assert (chained - expected).norm() / expected.norm() < 4e-3
+    assert matmul(a[:0], b).shape == (0, 512)
+    with pytest.raises(OperandError, match="`out` overlaps `a`"):
+        matmul(a, b, a)
+    kept = weakref.ref(late)
+    del late
+    gc.collect()
+    assert kept() is None
