@@ -4,6 +4,7 @@ from typing import Any
 
 from numba.cuda import types
 
+from .. import nvrtc
 from ..errors import CompileError
 from ._checks import check
 from ._code import Operand, Value
@@ -65,6 +66,8 @@ def sync_scaled(
     name = "mma.sync_scaled"
     named = format_pair(name, formats, (*FP8, *SUB_BYTE))
     kind = scaled_kind(name, named, checked_scale_format(name, scale_format), block)
+    if (scale_format, block) == ("ue8m0", 16) and nvrtc.version() < (13, 1):
+        raise CompileError(f"{name} needs CUDA 13.1 or later for a ue8m0 for every 16 elements. Use ue4m3 scales.")
     _check_operands(a, b, total)
     for role, given, count in (("scales", scales, 2), ("lanes", lanes, 2), ("byte", byte, 1)):
         if [isinstance(item.type, types.Integer) for item in given.items] != [True] * count:

@@ -87,6 +87,8 @@ def gather(
     _check_rows(tile, tensor_map, rows, column, cache)
     expect_barrier(barrier, multicast)
     code = yield None
+    if multicast is not None:
+        code.require("cp.async.bulk.tensor.cta_group")  # the same targets gather into other blocks
     opcode, signalled = load_opcode("2d.tile::gather4", barrier, multicast, pair)
     for values in _copies(tile, tensor_map, rows, column):
         copy(code, opcode, f"[%0], [%1, {vector(2, 5)}], [%7]", [*values, signalled], cache, multicast)
