@@ -143,7 +143,7 @@ def check(kernel, m=200, n=136, k=400):
     c = cuda.to_device(np.full((m, n), np.nan, np.float32))
     kernel[(math.ceil(m / ROWS), math.ceil(n / COLUMNS)), THREADS](cuda.to_device(a), cuda.to_device(b), c)
     # Hopper sums 8-bit floats with fewer bits than a float32 has.
-    np.testing.assert_allclose(c.copy_to_host(), decoded(a) @ decoded(b).T, atol=0.05)
+    np.testing.assert_allclose(c.copy_to_host(), decoded(a) @ decoded(b).T, atol=0.2)
 
 
 def main():

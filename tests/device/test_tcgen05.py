@@ -5,14 +5,16 @@ import itertools
 
 import numpy as np
 import pytest
+from numba import cuda
 from numba.cuda import types
 from numba.cuda.types import float16, float32, int8, int32, uint8, uint32, uint64
 from ptx_trace import SHARED, assert_refused, only, trace
 from tcgen05_reference import assert_as_in_c
+from tile_support import fill
 
 import numba_archtarget as nat
 from numba_archtarget import bfloat16, float8_e4m3, float8_e5m2
-from numba_archtarget.device import mbarrier, tcgen05, tiles
+from numba_archtarget.device import mbarrier, tcgen05, tiles, warpgroup
 
 OUT = types.CPointer(uint32)
 
@@ -151,6 +153,36 @@ def test_block_scaling(formats, scale, count, kind, block, codes):
     }}
     """
     assert_as_in_c(build(kernel), body, columns=256, slot=40960 + 256 * count)
+
+
+@pytest.mark.gpu(target="sm_100f")
+def test_a_scaled_product_is_right():
+    @nat.jit(target="sm_100f")
+    def kernel(values, pieces, out):
+        a, factors = tiles.allocate((256, 128), uint8, 128), tiles.allocate((4, 512), uint8)
+        fill(a, values)
+        fill(factors, pieces)
+        done = mbarrier.allocate(sync=False)
+        memory = tcgen05.allocate(tcgen05.accumulator(128, 256), tcgen05.scales(128, 8), tcgen05.scales(256, 8))
+        total, of_a, of_b = memory.matrices
+        if warpgroup.elect():
+            tcgen05.copy(of_a, factors.rows(0, 2))
+            tcgen05.copy(of_b, factors)
+            tcgen05.mma(total, a.rows(0, 128), a.T, accumulate=False, formats="e2m1x2", scales=(of_a, of_b))
+            tcgen05.commit(memory, done)
+        mbarrier.wait(done, 0)
+        for left in range(0, 256, 32):
+            tcgen05.load(total.columns(left, 32)).store(out, (0, left))
+        tcgen05.free(memory)
+
+    random = np.random.default_rng(0)
+    codes, powers = random.integers(0, 16, (256, 256), np.uint8), random.integers(126, 129, (256, 8), np.uint8)
+    pieces = powers.reshape(2, 4, 32, 2, 4).transpose(0, 3, 2, 1, 4).reshape(4, 512)
+    out = cuda.device_array((128, 256), np.float32)
+    kernel[1, 128](cuda.to_device(codes[:, ::2] | codes[:, 1::2] << 4), cuda.to_device(pieces), out)
+    fp4 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+    matrix = fp4[codes] * np.repeat(2.0 ** (powers - 127.0), 32, axis=1)
+    np.testing.assert_array_equal(out.copy_to_host(), matrix[:128] @ matrix.T)
 
 
 def test_copies_widen_fp4_and_fp6_and_the_lower_level_is_in_reach():

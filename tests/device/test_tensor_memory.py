@@ -69,7 +69,7 @@ def test_a_row_comes_with_its_maximum():
         tcgen05.free(memory)
 
     body = r"""
-    u32 a[8], first;
+    [[maybe_unused]] u32 a[8], first;
     after();
     asm volatile("tcgen05.ld.red.sync.aligned.32x32b.x8.max.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, %8, [%9];"
                  : "=r"(first), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]), "=r"(a[4]), "=r"(a[5]), "=r"(a[6]), "=r"(a[7]),

@@ -1,6 +1,8 @@
 """Blackwell's forms of TMA, against the same operations from <cuda/ptx>."""
 
+import numpy as np
 import pytest
+from numba import cuda
 from numba.cuda import types
 from ptx_trace import assert_refused, assert_same, only, trace
 
@@ -50,6 +52,24 @@ def test_a_pair_signals_the_barrier_of_its_even_block():
     """
     source = KERNEL.format(parameters="", body=body)
     assert_same(nat.compile(kernel, (BOX,), target="sm_100f"), source, "bulk mapa", "UTMA", rank=3)
+
+
+@pytest.mark.gpu(target="sm_100f")
+def test_rows_arrive_where_their_indices_say():
+    @nat.jit(target="sm_100f")
+    def kernel(source, destination, taken, given):
+        tile, landed = tiles.allocate((16, 128), types.float16, 128), mbarrier.allocate()
+        mbarrier.arrive_expect_tx(landed, tile.nbytes)
+        tma.gather(tile, source, taken, 0, landed)
+        mbarrier.wait(landed, 0)
+        tma.scatter(destination, given, 0, tile)
+        tma.wait()
+
+    random = np.random.default_rng(0)
+    source, taken, given = random.random((99, 128)).astype(np.float16), random.choice(99, 16), random.permutation(16)
+    arrays = cuda.to_device(source), cuda.device_array((16, 128), np.float16)
+    kernel[1, 1](*(nat.TensorMap(array, ROW.box) for array in arrays), cuda.to_device(taken), cuda.to_device(given))
+    np.testing.assert_array_equal(arrays[1].copy_to_host()[given], source[taken])
 
 
 def gathering(rows, indices):
