@@ -7,13 +7,14 @@ function that stock could compile keeps its branches.
 import contextlib
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba.cuda import types
 from numba.cuda.compiler import DefaultPassBuilder
 from numba.cuda.core import errors
 from numba.cuda.core.compiler_machinery import FunctionPass, PassManager, register_pass
 from numba.cuda.core.typed_passes import type_inference_stage
+from numba.cuda.core.typeinfer import TypeInferer
 from numba.cuda.core.untyped_passes import LiteralPropagationSubPipelinePass, ReconstructSSA
 from numba.cuda.lowering import CUDALower
 
@@ -26,6 +27,7 @@ from .propagation import NAMED, Folder, assignments
 from .replacing import replaced
 
 _stock_pipeline = DefaultPassBuilder.define_untyped_pipeline
+_stock_typeof_expression = TypeInferer.typeof_expr
 _stock_lower = CUDALower.lower_normal_function
 
 
@@ -35,6 +37,7 @@ def enabled() -> Iterator[None]:
     with (
         replaced(DefaultPassBuilder, "define_untyped_pipeline", staticmethod(_pipeline)),
         replaced(CUDALower, "lower_normal_function", _lower),
+        replaced(TypeInferer, "typeof_expr", _typeof_expression),
     ):
         yield
 
@@ -51,6 +54,24 @@ def _pipeline(state: Any, name: str = "untyped") -> PassManager:
 def _lower(lower: CUDALower, descriptor: Any) -> None:
     _stock_lower(lower, descriptor)
     loop_hints.apply(lower.function)
+
+
+def _typeof_expression(inferer: TypeInferer, statement: Any, target: Any, expression: Any) -> None:
+    _stock_typeof_expression(inferer, statement, target, expression)
+    if expression.op == "phi" and len(expression.incoming_values) > 1:
+        inferer.constraints.append(_Choice(target.name, statement.loc))
+
+
+class _Choice(NamedTuple):
+    """A constraint: which of several static integers a variable holds is not itself known at compile time."""
+
+    name: str
+    loc: Any
+
+    def __call__(self, inferer: TypeInferer) -> None:
+        kind = inferer.typevars[self.name].type
+        if any(isinstance(part, Unrolled) for part in _parts(kind)):
+            inferer.add_type(self.name, types.unliteral(kind), self.loc)
 
 
 @register_pass(mutates_CFG=True, analysis_only=False)

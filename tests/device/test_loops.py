@@ -31,6 +31,7 @@ def test_indices_stay_constant_through_operators_branches_and_calls(target, lto)
                     continue
                 k = (i << 3) + j // 2
                 k ^= 4
+                k = min(k, max(k, 0))
                 callee(-k + 100)
 
     expected = [(100 - (((i << 3) + j // 2) ^ 4)) % 7 for i in range(2) for j in (0, 2)]
@@ -169,6 +170,7 @@ def test_a_run_time_index_into_registers_is_refused():
     ("statement", "words"),
     [
         ("registers.array(4, float32)[a[0]] = 1", "not known at compile time"),
+        ("for i in nat.static_range(2): registers.array(4, float32)[i if a[0] else i + 1] = 1", "not known at"),
         ("registers.array(4, float32)[4]", "Index 4 is out of range"),
         ("registers.array(4, float32)[0, 0]", "takes 1 indices"),
         ("registers.array(4, float32)[1:]", "are integers"),
