@@ -66,22 +66,35 @@ def _cell_addresses(tile: Value, kind: Distributed) -> Callable[[int, int], Valu
     return lambda row, column: by_parity[column % 2](column_step(column & ~1), kind.row_step(row))
 
 
-def write_tile(matrix: Value, tile: Value) -> None:
-    code, stored = matrix.code, tile.type.layout
+def moves_in_pairs(tile: Value, kind: Distributed) -> bool:
+    """Whether a thread's two neighbouring elements are one aligned access."""
+    stored, size = tile.type.layout, 2 * kind.element.itemsize
+    is_aligned = stored.pitch % size == stored.alignment % size == 0
+    return is_aligned and kind.width > 1 and not stored.transposed and kind.dtype != types.boolean
+
+
+def send_to_tile(matrix: Value, tile: Value, barrier: Value) -> None:
+    """Writes 32-bit elements to a tile at an address of the cluster, and counts them on a barrier there."""
     matrix = converted(matrix, tile.type.dtype)
+    kind, registers = matrix.type, registers_of(matrix)
+    address_of = _cell_addresses(tile, kind)
+    text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
+    for cell, low, high in zip(kind.order[::2], registers[::2], registers[1::2], strict=True):
+        emit(matrix.code, text, address_of(*cell), low, high, barrier, convergent=False)
+
+
+def write_tile(matrix: Value, tile: Value) -> None:
+    code, matrix = matrix.code, converted(matrix, tile.type.dtype)
     kind, registers = matrix.type, registers_of(matrix)
     if _moves_as_matrices(tile, kind, "stmatrix"):
         for opcode, address, moved in _matrix_moves(tile, kind):
             emit(code, f"stmatrix.{opcode} [%0], {vector(1, len(moved))};", address, *(registers[i] for i in moved))
         return
-    address_of, pair_bytes = _cell_addresses(tile, kind), 2 * kind.element.itemsize
-    in_pairs = (
-        kind.width > 1 and not stored.transposed and stored.pitch % pair_bytes == stored.alignment % pair_bytes == 0
-    )
+    address_of, in_pairs = _cell_addresses(tile, kind), moves_in_pairs(tile, kind)
     if in_pairs and kind.paired:
         for cell, register in zip(kind.order, registers, strict=True):
             slots_at(address_of(*cell), kind.register)[0] = register
-    elif in_pairs and kind.dtype != types.boolean:
+    elif in_pairs:
         for cell, low, high in zip(kind.order[::2], registers[::2], registers[1::2], strict=True):
             emit(code, f"st.shared.v2.{kind.element.ptx} [%0], {{%1, %2}};", address_of(*cell), low, high)
     else:
@@ -92,13 +105,20 @@ def write_tile(matrix: Value, tile: Value) -> None:
 
 def read_tile(tile: Value, kind: Fragment) -> Value:
     code = tile.code
-    if not _moves_as_matrices(tile, kind, "ldmatrix"):
-        address_of = _cell_addresses(tile, kind)
-        return built(code, kind, lambda row, column: slots_at(address_of(row, column), kind.dtype)[0])
     registers: list[Value] = []
-    for opcode, address, moved in _matrix_moves(tile, kind):
-        text = f"ldmatrix.{opcode} {vector(0, len(moved))}, [%{len(moved)}];"
-        registers += emit(code, text, address, results=[types.uint32] * len(moved))
+    if _moves_as_matrices(tile, kind, "ldmatrix"):
+        for opcode, address, moved in _matrix_moves(tile, kind):
+            text = f"ldmatrix.{opcode} {vector(0, len(moved))}, [%{len(moved)}];"
+            registers += emit(code, text, address, results=[types.uint32] * len(moved))
+        return fragment_of(code, kind, registers)
+    address_of = _cell_addresses(tile, kind)
+    if not moves_in_pairs(tile, kind):
+        return built(code, kind, lambda row, column: slots_at(address_of(row, column), kind.dtype)[0])
+    if kind.paired:
+        return fragment_of(code, kind, [slots_at(address_of(*cell), kind.register)[0] for cell in kind.order])
+    for cell in kind.order[::2]:
+        text = f"ld.shared.v2.{kind.element.ptx} {{%0, %1}}, [%2];"
+        registers += emit(code, text, address_of(*cell), results=[kind.dtype] * 2, convergent=False)
     return fragment_of(code, kind, registers)
 
 

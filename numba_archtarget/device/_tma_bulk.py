@@ -6,6 +6,8 @@ from ..argtypes import element_of
 from ..errors import CompileError
 from ._checks import check
 from ._code import Operand, Value
+from ._fragment import Distributed
+from ._fragment_memory import moves_in_pairs, send_to_tile
 from ._layout import CHUNK_BYTES
 from ._tma_boxes import COMMIT, check_policy, check_reduction, copy
 from ._toolkit import Constant, Steps, instruction
@@ -124,20 +126,31 @@ def prefetch_bulk(array: Value, nbytes: Value, cache: Constant = None) -> Steps:
 
 @instruction(needs="cp.async.bulk", name="tma.send")
 def send(destination: Value, source: Value, barrier: Value, rank: Value) -> Steps:
-    """Starts to copy a tile into `destination` of another block of the cluster, whose `barrier` counts the bytes."""
-    _check_sides(source, destination.expect(Tile, "the destination"), None)
-    _check_sides(destination, source, None)
+    """Starts to copy into `destination` of another block of the cluster, whose `barrier` counts the bytes.
+
+    The source is a tile, which one thread sends, or a fragment or an accumulator, which its warpgroup does.
+    """
+    kind = destination.expect(Tile, "the destination").type
     expect_barrier(barrier, rank)
-    if (destination.type.shape, destination.type.swizzle) != (source.type.shape, source.type.swizzle):
-        raise CompileError(f"tma.send cannot copy a {source.type.layout} to a {destination.type.layout}.")
+    if isinstance(source.type, Distributed):
+        sent = source.type.like(source.type.shape, kind.dtype)
+        fits = kind.shape == sent.shape and sent.height > 1 and sent.element.itemsize == 4
+        if not (fits and moves_in_pairs(destination, sent)):
+            raise CompileError(
+                f"tma.send writes {source.type} to an untransposed tile of the same shape and of 32-bit elements, "
+                f"not to a {kind.layout}."
+            )
+    else:
+        _check_sides(source, destination, None)
+        _check_sides(destination, source, None)
+        if (kind.shape, kind.swizzle) != (source.type.shape, source.type.swizzle):
+            raise CompileError(f"tma.send cannot copy a {source.type.layout} to a {kind.layout}.")
     code = yield None
     there, signalled = (in_block(value.member("address"), rank) for value in (destination, barrier))
-    opcode = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
-    copy(
-        code,
-        opcode,
-        "[%0], [%1], %2, [%3]",
-        [there, source.member("address"), _tile_size(source, None), signalled],
-        None,
-    )
+    if isinstance(source.type, Distributed):
+        send_to_tile(source, code.make(kind, address=there), signalled)
+    else:
+        opcode = "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+        values = [there, source.member("address"), _tile_size(source, None), signalled]
+        copy(code, opcode, "[%0], [%1], %2, [%3]", values, None)
     return None

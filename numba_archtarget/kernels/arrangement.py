@@ -55,7 +55,7 @@ def _tidied(view: nat.ArrayView, address: int) -> nat.ArrayView:
 
 def _batched(views: Sequence[nat.ArrayView]) -> tuple[list[nat.ArrayView], list[tuple[int, ...]]]:
     """Merges the leading axes wherever all three arrays allow it. The longest that is left is the batch."""
-    axes = [(1, (0, 0, 0))]
+    axes: list[tuple[int, tuple[int, ...]]] = [(1, (0, 0, 0))]
     for back, length in enumerate(reversed(views[-1].shape[:-2]), 3):
         steps = tuple(view.strides[-back] if view.ndim >= back and view.shape[-back] > 1 else 0 for view in views)
         count, inner = axes[-1]

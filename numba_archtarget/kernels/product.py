@@ -2,8 +2,9 @@
 
 import numbers
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,10 +17,20 @@ from .operands import HALVES, OperandError
 FP8 = ("float8_e4m3", "float8_e5m2")
 _RESULTS = (*HALVES, "float32")
 _RANKS = range(2, 9)
-_PLANS_KEPT = 1024
-_NO_SCALES = (), (), ()
+_LAYOUTS_KEPT = 1024
+_NO_SCALES: tuple[tuple[Any, ...], ...] = (), (), ()
 
-_plans: dict[tuple[Any, ...], tuple[Any, Callable[..., None]]] = {}
+
+class _Plan(NamedTuple):
+    """How to multiply any arrays of three layouts. It keeps none of them alive."""
+
+    device: Any
+    spans: tuple[int, ...]  # the bytes from each array's address to its end
+    run: Callable[..., None]
+
+
+_plans: dict[Hashable, _Plan] = {}
+_results: dict[Hashable, tuple[tuple[int, ...], str]] = {}
 
 
 def matmul(
@@ -42,41 +53,63 @@ def matmul(
     fp8 sums are added up in float32 after every 128 terms, unless `fast_accumulation` leaves them in the tensor cores.
     The device function `epilogue(x, row, column, *epilogue_args)` maps each scaled float32 sum to what is stored.
     """
-    left, right = nat.ArrayView.of(a, stream), nat.ArrayView.of(b, stream)
+    (a, a_address, a_layout), (b, b_address, b_layout) = _glance(a, stream), _glance(b, stream)
     if out is None:
-        out = operands.empty(left, _result_shape(left, right), _result_type(left, out_dtype), stream)
-    result = nat.ArrayView.of(out, stream)
-    scales = _NO_SCALES if scale_a is None and scale_b is None else _scales(scale_a, scale_b, result, stream)
+        key = a_layout, b_layout, out_dtype
+        shape, dtype = _results.get(key) or _remember(_results, key, _result(a, b, out_dtype))
+        out = operands.empty(a, shape, dtype, stream)
+    c, c_address, c_layout = _glance(out, stream)
+    scales, scales_rows = _NO_SCALES, False
+    if scale_a is not None or scale_b is not None:
+        scales = _scales(scale_a, scale_b, c.shape, stream)
+        scales_rows = any(view.ndim for view in scales[1])
     if epilogue is not None or epilogue_args:
         _check_epilogue(epilogue, epilogue_args)
-    options = out_dtype, fast_accumulation, epilogue is not None, any(view.ndim for view in scales[1]), config
-    key = _layout(left), _layout(right), _layout(result), options, os.environ.get("NUMBA_CUDA_FORCE_CC")
-    device, run = _plans.get(key, (None, None))
-    if run is None or device != nat.current_device():
-        if len(_plans) >= _PLANS_KEPT:
-            _plans.clear()
-        run = _plan(left, right, result, *options)
-        _plans[key] = nat.current_device(), run
-    run(left, right, result, stream, *scales, tuple(epilogue_args), epilogue)
+    options = out_dtype, fast_accumulation, epilogue is not None, scales_rows, config
+    misalignment = (a_address | b_address | c_address) % operands.ALIGNMENT
+    plan_key = a_layout, b_layout, c_layout, misalignment, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
+    plan = _plans.get(plan_key)
+    if plan is None or plan.device is not nat.current_device():
+        plan = _remember(_plans, plan_key, _plan(*map(nat.ArrayView.of, (a, b, c)), *options))
+    a_bytes, b_bytes, c_bytes = plan.spans
+    if -c_bytes < c_address - a_address < a_bytes or -c_bytes < c_address - b_address < b_bytes:
+        result = nat.ArrayView.of(c)  # the ranges meet, so see whether elements do
+        operands.output(result, result.shape, result.dtype, a=nat.ArrayView.of(a), b=nat.ArrayView.of(b))
+    plan.run(a_address, b_address, c_address, stream, *scales, tuple(epilogue_args), epilogue)
     return out
 
 
-def _layout(view: nat.ArrayView) -> tuple[Any, ...]:
-    """All that a plan depends on."""
-    place = view.address % operands.ALIGNMENT, view.device, view.on_host, view.readonly, view.current_stream
-    return view.shape, view.strides, view.dtype, place
+def _glance(array: Any, stream: Any) -> tuple[Any, int, Hashable]:
+    """The array or its view, its address, and all else that a plan depends on. A tensor's view would take too long."""
+    if type(array) is getattr(sys.modules.get("torch"), "Tensor", None):
+        return array, array.data_ptr(), (array.shape, array.stride(), array.dtype, array.get_device(), array.is_neg())
+    view = nat.ArrayView.of(array, stream)
+    place = view.device, view.on_host, view.readonly, view.current_stream
+    return view, view.address, (view.shape, view.strides, view.dtype, place)
+
+
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
+    if len(cache) >= _LAYOUTS_KEPT:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def _result(a: Any, b: Any, out_dtype: Any) -> tuple[tuple[int, ...], str]:
+    """The shape and the type of the product of two arrays, once they are checked."""
+    a = operands.view("a", a, (*HALVES, *FP8), _RANKS)
+    b = operands.view("b", b, FP8 if a.dtype in FP8 else [a.dtype], _RANKS)
+    return _result_shape(a, b), _result_type(a, out_dtype)
 
 
 def _result_shape(a: nat.ArrayView, b: nat.ArrayView) -> tuple[int, ...]:
-    if a.on_host or b.on_host or min(a.ndim, b.ndim) < 2:
-        _check_inputs(a, b)
     if a.shape[-1] != b.shape[-2]:
         hint = " For `a @ b.T`, pass b.T." * (a.shape[-1] == b.shape[-1])
         raise OperandError(
             f"matmul takes (..., M, K) and (..., K, N), but the shapes are {a.shape} and {b.shape}.{hint}"
         )
     try:
-        batch = a.shape[:-2] if b.ndim == 2 else np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
         raise OperandError(f"The leading axes of the shapes {a.shape} and {b.shape} do not broadcast.") from None
     return *batch, a.shape[-2], b.shape[-1]
@@ -92,11 +125,6 @@ def _result_type(a: nat.ArrayView, out_dtype: Any) -> str:
     return name
 
 
-def _check_inputs(a: nat.ArrayView, b: nat.ArrayView) -> None:
-    operands.view("a", a, (*HALVES, *FP8), _RANKS)
-    operands.view("b", b, FP8 if a.dtype in FP8 else [a.dtype], _RANKS)
-
-
 def _check_epilogue(epilogue: Any, arguments: Any) -> None:
     if not hasattr(epilogue, "py_func"):
         raise OperandError(
@@ -107,14 +135,15 @@ def _check_epilogue(epilogue: Any, arguments: Any) -> None:
         raise OperandError(f"`epilogue_args` is a tuple, not a {type(arguments).__name__}. Write (bias,).")
 
 
-def _scales(scale_a: Any, scale_b: Any, out: nat.ArrayView, stream: Any) -> tuple[tuple[Any, ...], ...]:
-    """The product of the scales that are numbers, and the two arrays, of 0 or 1 axes. Each is alone in a tuple, or absent."""
-    alpha, arrays = 1.0, [(), ()]
+def _scales(scale_a: Any, scale_b: Any, shape: Sequence[int], stream: Any) -> tuple[tuple[Any, ...], ...]:
+    """The product of the scales that are numbers, then each array, of 0 or 1 axes: in tuples of one, or of none."""
+    alpha = 1.0
+    arrays: list[tuple[nat.ArrayView, ...]] = [(), ()]
     for axis, (name, scale) in enumerate({"scale_a": scale_a, "scale_b": scale_b}.items()):
         if isinstance(scale, numbers.Real):
             alpha *= float(scale)
         elif scale is not None:
-            view, length = operands.view(name, scale, ["float32"], [0, 1, 2], stream), out.shape[axis - 2 :][0]
+            view, length = operands.view(name, scale, ["float32"], [0, 1, 2], stream), (1, 1, *shape)[axis - 2]
             wanted = (1, length) if axis else (length, 1)
             if set(view.shape) <= {1}:
                 arrays[axis] = (view.with_layout((), ()),)
@@ -136,13 +165,12 @@ def _plan(
     has_epilogue: bool,
     scales_rows: bool,
     config: Any,
-) -> Callable[..., None]:
-    """A function that launches the product of any arrays of these layouts. It keeps none of them alive."""
-    _check_inputs(a, b)
-    operands.view("out", out, _RESULTS if out_dtype is None else [_result_type(a, out_dtype)], _RANKS)
-    operands.output(out, _result_shape(a, b), out.dtype, a=a, b=b)
-    if 0 in out.shape:
-        return lambda *arguments: None
+) -> _Plan:
+    shape, dtype = _result(a, b, out_dtype)
+    operands.view("out", out, _RESULTS if out_dtype is None else [dtype], _RANKS)
+    operands.output(out, shape, out.dtype, a=a, b=b)
+    if 0 in shape:
+        return _Plan(None, (0, 0, 0), lambda *arguments: None)
     arranged = arrange(a, b, out, has_epilogue or scales_rows)
     device = nat.current_device()
     operands.require_on(device, a=a, b=b, out=out)
@@ -150,17 +178,15 @@ def _plan(
         launch = wgmma_plan.plan(arranged, device, config, a.dtype in FP8 and not fast_accumulation, has_epilogue)
     else:
         launch = mma_plan.plan(arranged, device, config)
-    a_bytes, b_bytes, out_bytes = (x.itemsize + int(np.dot(np.subtract(x.shape, 1), x.strides)) for x in (a, b, out))
 
-    def run(a: Any, b: Any, out: Any, stream: Any, alpha: Any, a_scale: Any, b_scale: Any, *epilogue: Any) -> None:
-        if -out_bytes < out.address - a.address < a_bytes or -out_bytes < out.address - b.address < b_bytes:
-            operands.output(out, out.shape, out.dtype, a=a, b=b)  # refuses them if elements overlap
-        for a_offset, b_offset, out_offset in arranged.offsets:
-            c = out.address + out_offset
-            left, right = (a.address + a_offset, b.address + b_offset) if arranged.k else (c, c)
+    def run(a: int, b: int, c: int, stream: Any, alpha: Any, a_scale: Any, b_scale: Any, *epilogue: Any) -> None:
+        for a_offset, b_offset, c_offset in arranged.offsets:
+            left, right = (a + a_offset, b + b_offset) if arranged.k else (c, c)  # empty arrays may have no address
             if arranged.swapped:
-                launch(right, left, c, stream, alpha, b_scale, a_scale, *epilogue)
+                launch(right, left, c + c_offset, stream, alpha, b_scale, a_scale, *epilogue)
             else:
-                launch(left, right, c, stream, alpha, a_scale, b_scale, *epilogue)
+                launch(left, right, c + c_offset, stream, alpha, a_scale, b_scale, *epilogue)
 
-    return run
+    spans = tuple(x.itemsize + int(np.dot(np.subtract(x.shape, 1), x.strides)) for x in (a, b, out))
+    is_plain = len(arranged.offsets) == 1 and arranged.k and not arranged.swapped
+    return _Plan(device, spans, launch if is_plain else run)

@@ -18,7 +18,7 @@ class Config(NamedTuple):
     cluster_rows: int = 1  # blocks above each other, which share B
     cluster_columns: int = 1  # or beside each other, which share A
     splits: int = 1  # or on one tile, each with a part of K
-    band: int = 8  # rows of clusters that run together
+    hint: str | None = None
     # `fitted` sets the rest.
     depth: int = 0
     stages: int = 0
@@ -63,7 +63,7 @@ class Config(NamedTuple):
         store_columns = math.gcd(self.columns, ROW_BYTES // out_itemsize)
         slot_bytes = self.consumers * 64 * store_columns * out_itemsize
         stage_bytes = (self.rows + self.columns) * ROW_BYTES
-        room = shared_bytes - _BARRIER_ROOM - (self.splits - 1) * self.rows * self.columns * 4
+        room = shared_bytes - _BARRIER_ROOM - (self.splits - 1) * self.consumer_rows * self.columns * 4
         boxes = self.consumer_rows // 64 * self.columns // store_columns
         stages = self.stages or min((room - min(2, boxes) * slot_bytes) // stage_bytes, _MAX_STAGES)
         slots = min((room - stages * stage_bytes) // slot_bytes, boxes)

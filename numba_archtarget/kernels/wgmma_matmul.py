@@ -7,7 +7,6 @@ from numba import cuda, float32, int32, uint32
 import numba_archtarget as nat
 from numba_archtarget.device import (
     cluster,
-    fence,
     fragments,
     griddepcontrol,
     mbarrier,
@@ -18,8 +17,6 @@ from numba_archtarget.device import (
     wgmma,
 )
 from numba_archtarget.device.loops import dynamic_range
-
-from .tiling import Config
 
 
 class Form(NamedTuple):
@@ -54,6 +51,17 @@ def fetch(tile: Any, source: Any, batch: int, start: int, k: int, full: Any, k_m
 
 
 @nat.jit(device=True, forceinline=True)
+def prefetch(source: Any, batch: int, start: int, k: int, length: int, k_major: bool, sharers: int) -> None:
+    """Brings into L2 what `fetch` would load."""
+    first = cluster.rank() * source.box[1] if sharers > 1 else 0
+    if k_major:
+        tma.prefetch(source, (batch, start + first, k))
+    else:
+        for left in nat.static_range(0, length, source.box[2]):
+            tma.prefetch(source, (batch, k + first, start + left))
+
+
+@nat.jit(device=True, forceinline=True)
 def multiply(total: Any, stage: Any, top: int, accumulate: bool, a_k_major: bool, b_k_major: bool) -> None:
     a = stage.tiles[0] if a_k_major else stage.tiles[0].T
     b = stage.tiles[1].T if b_k_major else stage.tiles[1]
@@ -61,21 +69,18 @@ def multiply(total: Any, stage: Any, top: int, accumulate: bool, a_k_major: bool
 
 
 @nat.jit(device=True, forceinline=True)
-def gather(total: Any, inbox: Any, arrived: Any, consumer: int, splits: int) -> None:
-    """Adds, in the first block of a cluster and always in one order, the sums of the others' parts of K."""
-    rank = cluster.rank()
-    if rank > 0:
-        total.store(inbox[rank - 1, consumer])
-        fence.proxy_async()
-        warpgroup.sync()
-        if warpgroup.elect():
-            tma.send(inbox[rank - 1, consumer], inbox[rank - 1, consumer], arrived[consumer], 0)
-    else:
-        if warpgroup.elect():
-            mbarrier.arrive_expect_tx(arrived[consumer], (splits - 1) * inbox[0, 0].nbytes)
-        mbarrier.wait(arrived[consumer], 0)
-        for other in dynamic_range(splits - 1):
-            total += fragments.load(inbox[other, consumer])
+def gather(total: Any, inbox: Any, arrived: Any, owner: int, splits: int) -> bool:
+    """Adds up the blocks' parts of K in the block `owner`, always in one order. Returns whether this is that block."""
+    place = (cluster.rank() + splits - owner) % splits
+    if place > 0:
+        tma.send(inbox[place - 1], total, arrived, owner)
+        return False
+    if warpgroup.elect():
+        mbarrier.arrive_expect_tx(arrived, inbox.nbytes)
+    mbarrier.wait(arrived, 0)
+    for other in dynamic_range(splits - 1):
+        total += fragments.load(inbox[other])
+    return True
 
 
 @nat.jit(device=True, forceinline=True)
@@ -103,7 +108,7 @@ def product(
     config: nat.Constant,
 ) -> None:
     """The maps are (batch, ., .). Whatever reaches past their edges, K included, reads as zero and is not written."""
-    m, n, down, across, count, first_step, steps, a_batched, b_batched = sizes
+    m, n, down, across, band, count, first_step, steps, a_batched, b_batched, early, own, ahead = sizes
     rows, columns, depth = config.rows, config.columns, config.depth
     a_k_major, b_k_major = form.a_k_major, form.b_k_major
     ring = pipeline.ring(
@@ -116,8 +121,8 @@ def product(
     )
     staging = tiles.allocate((config.consumers, 64, config.slots * c.box[2]), c.dtype, c.swizzle or 16)
     if config.splits > 1:
-        inbox = tiles.allocate((config.splits - 1, config.consumers, config.consumer_rows, columns), float32, 32)
-        arrived = mbarrier.allocate(count=config.consumers, cluster=True)
+        inbox = tiles.allocate((config.splits - 1, config.consumer_rows, columns), float32, 32)
+        arrived = mbarrier.allocate(cluster=True)
         first_step += cluster.rank() * steps
     start, stride = int32(uint32(cuda.blockIdx.x) // config.blocks), int32(uint32(cuda.gridDim.x) // config.blocks)
     # A cluster's tile, and where this block's part starts in it.
@@ -136,13 +141,25 @@ def product(
             warpgroup.set_registers(config.producer_registers)
         if warpgroup.elect():
             for tile in dynamic_range(start, int32(count), stride):
-                batch, row, column = place(tile, down, across, config.band)
+                batch, row, column = place(tile, down, across, band)
                 top, left = row * height + block_top, column * width + block_left
+                if tile == start:
+                    for i in dynamic_range(int32(early)):
+                        sa, sb = (i, i) if own else (int32(column + i * across), int32(row + i * down))
+                        if sa < steps:
+                            prefetch(a, batch * a_batched, top, (first_step + sa) * depth, rows, a_k_major, config.cluster_columns)
+                        if sb < steps:
+                            prefetch(b, batch * b_batched, left, (first_step + sb) * depth, columns, b_k_major, config.cluster_rows)
                 griddepcontrol.wait()  # all before the first load overlaps the end of the kernel ahead
                 for step in dynamic_range(int32(first_step), int32(first_step + steps)):
                     stage, k = ring.acquire(), step * depth
                     fetch(stage.tiles[0], a, batch * a_batched, top, k, stage.full, a_k_major, config.cluster_columns)
                     fetch(stage.tiles[1], b, batch * b_batched, left, k, stage.full, b_k_major, config.cluster_rows)
+                    if ahead and step + ahead < first_step + steps:
+                        if (step & 3) == (column & 3):
+                            prefetch(a, batch * a_batched, top, k + ahead * depth, rows, a_k_major, config.cluster_columns)
+                        if (step & 3) == (row & 3):
+                            prefetch(b, batch * b_batched, left, k + ahead * depth, columns, b_k_major, config.cluster_rows)
             if config.sharers > 1:
                 ring.drain()  # the other blocks still signal this one's barriers
     else:
@@ -164,7 +181,7 @@ def product(
             if config.turns and tile > start:
                 warpgroup.barrier(1 + turn, 256)
             if form.promote:
-                batch, row, column = place(tile, down, across, config.band)
+                batch, row, column = place(tile, down, across, band)
                 part = wgmma.accumulator(config.consumer_rows, columns)
                 for _ in dynamic_range(int32(steps)):
                     multiply(part, ring.wait(), below, False, a_k_major, b_k_major)
@@ -173,7 +190,7 @@ def product(
                     total += part
             else:
                 multiply(total, ring.wait(), below, False, a_k_major, b_k_major)
-                batch, row, column = place(tile, down, across, config.band)  # its divisions hide behind that product
+                batch, row, column = place(tile, down, across, band)  # its divisions hide behind that product
                 for _ in dynamic_range(int32(steps - 1)):
                     multiply(total, ring.wait(), below, True, a_k_major, b_k_major)
                     wgmma.wait(pending=1)
@@ -185,10 +202,8 @@ def product(
                 ring.release()
             if config.turns:
                 ring.skip(steps)
-            if config.splits > 1:
-                gather(total, inbox, arrived, consumer, config.splits)
-                if cluster.rank() > 0:
-                    break
+            if config.splits > 1 and not gather(total, inbox, arrived, consumer, config.splits):
+                break
 
             # The masks change nothing, but spare the epilogue Numba's handling of negative indices.
             top = int32((row * height + block_top + below) & 0x7FFFFFFF)
@@ -207,8 +222,5 @@ def product(
                     total.assign(fragments.apply(epilogue, total, j, i, args=extras))
                 else:
                     total.assign(fragments.apply(epilogue, total, i, j, args=extras))
-            tma.store(c, (batch, top, left), total, via=staging[consumer])
+            tma.store(c, (batch, top, left), total, via=staging[consumer], cache=config.hint)
         tma.wait(read=True)
-    if config.splits > 1:
-        cluster.arrive(relaxed=True)  # a block must stay until what it sent has been read
-        cluster.wait()

@@ -12,7 +12,7 @@ from .operands import OperandError
 from .tiling import Config
 from .wgmma_matmul import Form, product
 
-_PROMOTION = [128]
+KNOBS = {'promotion': 128, 'band': 0, 'early': 1, 'own': 0, 'ahead': 0}
 
 
 @functools.cache
@@ -35,7 +35,7 @@ def boxes(config: Config, form: Form) -> tuple[tuple[int, int, int], ...]:
 def _map(view: nat.ArrayView, box: tuple[int, ...]) -> nat.TensorMap:
     """A batch that repeats one matrix has one. A map cannot be empty, so with K = 0 it has one element."""
     shape = (view.shape[0] if view.strides[0] else 1, *view.shape[1:]) if all(view.shape) else (1, 1, 1)
-    return nat.TensorMap(view.with_layout(shape, view.strides), box, l2_promotion=_PROMOTION[0])
+    return nat.TensorMap(view.with_layout(shape, view.strides), box, l2_promotion=KNOBS['promotion'])
 
 
 def plan(
@@ -57,7 +57,8 @@ def plan(
     a_map, b_map, c_map = map(_map, (a, b, c), boxes(config, form))
     count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits)))
     first_step = int(k == 0)  # then the only step lies beyond the maps, and adds zeros
-    sizes = m, n, down, across, count, first_step, steps, int(a.strides[0] > 0), int(b.strides[0] > 0)
+    band = KNOBS['band'] or tiling.band(config, device.sm_count)
+    sizes = m, n, down, across, band, count, first_step, steps, int(a.strides[0] > 0), int(b.strides[0] > 0), KNOBS['early'], KNOBS['own'], KNOBS['ahead']
     clusters = count if config.splits > 1 else min(count, tiling.clusters_at_once(device.sm_count, config.blocks))
     configure = functools.partial(
         kernel_for(config).configure, clusters * config.blocks, config.threads, dependent=True

@@ -16,7 +16,11 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 # Tests of managed memory can hang a GPU that others share.
-PYTEST = "-p prepare --pyargs numba.cuda.tests --import-mode=importlib -o consider_namespace_packages=true -q --tb=short --continue-on-collection-errors"
+PYTEST = [
+    *["-p", "prepare", "--pyargs", "numba.cuda.tests", "-k", "not managed"],
+    *["--import-mode=importlib", "-o", "consider_namespace_packages=true", "--continue-on-collection-errors"],
+    *["-n", "auto", "--dist=loadscope", "-q", "--tb=short"],
+]
 
 
 def outcomes(side, folder, arguments):
@@ -24,20 +28,10 @@ def outcomes(side, folder, arguments):
     if side == "installed" or not result.exists():
         path = os.pathsep.join(filter(None, [str(HERE), str(ROOT), os.environ.get("PYTHONPATH")]))
         variables = {"PYTHONPATH": path, "STOCK_SUITE_SIDE": side, "STOCK_SUITE_RESULT": str(result)}
-        command = [
-            sys.executable,
-            "-m",
-            "pytest",
-            *PYTEST.split(),
-            "-k",
-            "not managed",
-            "-n",
-            "auto",
-            "--dist=loadscope",
-        ]
+        command = [sys.executable, "-m", "pytest", *PYTEST, *arguments]
         result.unlink(missing_ok=True)
         with (folder / f"{side}.log").open("w") as log:
-            subprocess.run([*command, *arguments], cwd=folder, env={**os.environ, **variables}, stdout=log, check=False)
+            subprocess.run(command, cwd=folder, env={**os.environ, **variables}, stdout=log, check=False)
     found = json.loads(result.read_text())
     if not found:
         sys.exit(f"No test ran: see {folder / side}.log")

@@ -1,0 +1,79 @@
+"""How the kernels and their peers are timed: replays of CUDA graphs, taken in turns, on more buffers than L2 holds."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+CALLS = 16  # in one graph
+ROUNDS = 9
+
+
+class Row(NamedTuple):
+    """One line of a table. `ours` and `theirs` are rates in `unit`."""
+
+    work: str
+    shape: str
+    peer: str
+    ours: float
+    theirs: float
+    unit: str
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs
+
+
+def rotation(make: Callable[[], Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
+    """Two or more sets of tensors from `make`, enough of them that a set has left L2 before its next turn."""
+    first = make()
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    count = min(CALLS, 2 + 2 * l2_bytes // sum(tensor.nbytes for tensor in first))
+    return [first, *(make() for _ in range(count - 1))]
+
+
+def seconds(
+    contenders: Mapping[str, Callable[..., object]], sets: Sequence[Sequence], calls: int = CALLS, rounds: int = ROUNDS
+) -> dict[str, float]:
+    """The median time of one call of each contender, which takes the members of a set as its arguments."""
+    graphs = {name: _captured(function, sets, calls) for name, function in contenders.items()}
+    names, spans = list(graphs), []
+    for turn in range(-1, rounds):  # the first round warms up
+        first = turn % len(names)  # the clock follows the power drawn just before, so the order changes
+        for name in names[first:] + names[:first]:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            graphs[name].replay()
+            end.record()
+            spans.append((name, start, end))
+    torch.cuda.synchronize()
+    timed = [(name, start.elapsed_time(end) / 1e3 / calls) for name, start, end in spans[len(names) :]]
+    return {name: statistics.median(time for whose, time in timed if whose == name) for name in names}
+
+
+def _captured(function: Callable[..., object], sets: Sequence[Sequence], calls: int) -> torch.cuda.CUDAGraph:
+    function(*sets[0])  # compiles
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in range(calls):
+            function(*sets[call % len(sets)])
+    return graph
+
+
+def check(result: torch.Tensor, exact: torch.Tensor, tolerance: float) -> None:
+    """Stops the benchmark unless the norm of the error is within `tolerance` of the norm of the float64 result."""
+    error = float((result.double() - exact).norm() / exact.norm())
+    if not error <= tolerance:
+        raise SystemExit(f"The result is wrong: its relative error is {error:.2e}, over {tolerance:.0e}.")
+
+
+def show(rows: Iterable[Row]) -> None:
+    """Prints the rows as a Markdown table, each as soon as it is measured, and their geometric mean."""
+    print("| work | shape | ours | peer | ratio |\n| --- | --- | --- | --- | --- |")
+    ratios = []
+    for row in rows:
+        rates = f"{row.ours:.4g} {row.unit} | {row.theirs:.4g} ({row.peer})"
+        print(f"| {row.work} | {row.shape} | {rates} | {row.ratio:.3f} |", flush=True)
+        ratios.append(row.ratio)
+    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}.")

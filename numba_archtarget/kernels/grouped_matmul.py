@@ -1,0 +1,197 @@
+"""The product of groups of rows, each with a matrix of its own, as in a mixture of experts.
+
+The groups' sizes are on the GPU, and the host never sees them. Every block walks through them to find its tiles. A
+tile may read rows of the next group, which does no harm, but it must not write them. So the warpgroup that holds the
+last rows of a group stores them through its own copy of the tensor map, edited to end where the group does.
+"""
+
+from typing import Any, NamedTuple
+
+from numba import cuda, int32, uint8, uint32
+
+import numba_archtarget as nat
+from numba_archtarget.device import cluster, griddepcontrol, pipeline, tiles, tma, warpgroup, wgmma
+from numba_archtarget.device.loops import dynamic_range
+
+from . import operands
+
+STRIP = 64  # the rows of one consumer
+CONSUMERS = 2
+ROWS = CONSUMERS * STRIP
+DEPTH = 64  # of a stage along K
+BAND = 16  # rows of tiles that run together, so that they share L2
+THREADS = 128 * (CONSUMERS + 1)
+MAP_BYTES = 128
+
+
+class Config(NamedTuple):
+    columns: int
+    stages: int
+    cluster: int  # blocks side by side, which share their rows of `a`
+
+
+@nat.jit(device=True, forceinline=True)
+def rows_of(group: int, start: int, offsets: Any, m: int) -> Any:
+    """Where a group ends, and its rows of tiles. One more group takes the rows that are left over."""
+    end = int32(min(max(offsets[group], start), m) if group < len(offsets) else m)
+    return end, uint32(uint32(end - start + ROWS - 1) // ROWS)
+
+
+@nat.jit(device=True, forceinline=True)
+def corner(index: int, start: int, down: int, across: int, columns: int, blocks: int) -> Any:
+    """The first row and column of this block's part of a group's tile."""
+    band, within = divmod(uint32(index), uint32(BAND * across))
+    column, row = divmod(within, uint32(min(down - band * BAND, BAND)))
+    return int32(start + (band * BAND + row) * ROWS), int32((column * blocks + cuda.blockIdx.x % blocks) * columns)
+
+
+@nat.jit(device=True, forceinline=True)
+def end_at(own: Any, out: Any, end: int, room: Any) -> None:
+    """Makes `own` a copy of the map `out` with `end` rows. The warp that sends the stores calls it."""
+    tma.wait(read=True)  # the last store through `own` has read it
+    draft = tma.draft_map(out, room)
+    if warpgroup.elect_in_warp():
+        tma.replace(draft, shape=(end, None))
+    tma.publish_map(own, draft)
+    tma.acquire_map(own)
+
+
+@nat.jit(target="sm_90a", threads=THREADS, cache=True)
+def multiply(
+    a: Any, b: Any, out: Any, maps: Any, offsets: Any, sizes: Any, k_major: nat.Constant, config: nat.Constant
+) -> None:
+    """`a` is (M, K), and `b` is (groups, N, K) if it is `k_major`, else (groups, K, N). `maps` is the workspace."""
+    columns, stages, blocks = config
+    b_layout = tiles.layout((columns, DEPTH) if k_major else (DEPTH, columns), b.dtype, 128)
+    a_layout = tiles.layout((ROWS, DEPTH), a.dtype, 128)
+    ring = pipeline.ring(stages, a_layout, b_layout, consumers=CONSUMERS, cluster=blocks)
+    staging = tiles.allocate((CONSUMERS, STRIP, 128), out.dtype, 128)
+    drafts = tiles.allocate((CONSUMERS, MAP_BYTES), uint8)
+    m, n, k = sizes
+    across, depth = uint32((n + blocks * columns - 1) // (blocks * columns)), int32((k + DEPTH - 1) // DEPTH)
+    index, clusters = uint32(uint32(cuda.blockIdx.x) // blocks), uint32(uint32(cuda.gridDim.x) // blocks)
+    start, me = int32(0), warpgroup.index()
+    griddepcontrol.launch_dependents()
+    griddepcontrol.wait()
+
+    if me == CONSUMERS:
+        warpgroup.set_registers(40)
+        if warpgroup.elect():
+            for group in dynamic_range(int32(len(offsets))):
+                end, down = rows_of(group, start, offsets, m)
+                while index < down * across:
+                    top, left = corner(index, start, down, across, columns, blocks)
+                    for step in dynamic_range(depth):
+                        stage = ring.acquire()
+                        a_tile, b_tile = stage.tiles
+                        at = step * DEPTH
+                        if blocks == 1:
+                            tma.load(a_tile, a, (top, at), stage.full)
+                        else:
+                            share = STRIP * cluster.rank()
+                            tma.load(a_tile.rows(share, STRIP), a, (top + share, at), stage.full, multicast=0b11)
+                        tma.load(b_tile, b, (group, left, at) if k_major else (group, at, left), stage.full)
+                    index = uint32(index + clusters)
+                index, start = uint32(index - down * across), end
+            ring.drain()  # the other block's consumers still signal this one
+    else:
+        warpgroup.set_registers(232)
+        own = maps[CONSUMERS * cuda.blockIdx.x + me]
+        for group in dynamic_range(int32(len(offsets) + 1)):
+            end, down = rows_of(group, start, offsets, m)
+            steps = depth if group < len(offsets) else int32(0)
+            while index < down * across:
+                top, left = corner(index, start, down, across, columns, blocks)
+                top = int32(top + STRIP * me)
+                if top >= end:
+                    for _ in dynamic_range(steps):
+                        ring.wait()
+                        ring.release()
+                else:
+                    total = wgmma.accumulator(STRIP, columns)
+                    for step in dynamic_range(steps):
+                        a_tile, b_tile = ring.wait().tiles
+                        wgmma.mma(total, a_tile.rows(STRIP * me, STRIP), b_tile.T if k_major else b_tile)
+                        wgmma.wait(1)
+                        if step > 0:
+                            ring.release()
+                    is_ragged = top + STRIP > end
+                    if is_ragged and warpgroup.warp() % 4 == 0:
+                        end_at(own, out, end, drafts[me])
+                    wgmma.wait()
+                    if steps > 0:
+                        ring.release()
+                    tma.store(own if is_ragged else out, (top, left), total, via=staging[me])
+                index = uint32(index + clusters)
+            index, start = uint32(index - down * across), end
+        tma.wait(read=True)
+
+
+PAIRED, WIDE, NARROW = Config(256, 4, 2), Config(256, 4, 1), Config(128, 6, 1)
+
+
+def choose(groups: int, m: int, n: int, multiprocessors: int) -> Config:
+    """Wide tiles in pairs, unless that leaves multiprocessors idle or pads the columns by more than an eighth."""
+    down = max(min(groups, m), -(-m // ROWS))
+    for config in (PAIRED, WIDE):
+        across = -(-n // (config.columns * config.cluster)) * config.cluster
+        if across * config.columns <= n * 9 / 8 and 2 * down * across > multiprocessors:
+            return config
+    return NARROW
+
+
+def launch(
+    a: nat.ArrayView,
+    b: nat.ArrayView,
+    offsets: nat.ArrayView,
+    out: nat.ArrayView,
+    stream: Any = None,
+    config: Config | None = None,
+) -> None:
+    """Starts the kernel on arrays that have been checked, none of them empty."""
+    (m, k), (groups, _, n) = a.shape, b.shape
+    multiprocessors = nat.current_device().sm_count
+    config = config or choose(groups, m, n, multiprocessors)
+    k_major = not operands.has_rows(b)
+    grid = multiprocessors // config.cluster * config.cluster
+    out_map = nat.TensorMap(out, (STRIP, 64))
+    workspace = operands.empty(a, (grid * CONSUMERS, MAP_BYTES), "uint8", stream)
+    multiply.configure(grid, THREADS, stream, cluster=config.cluster, dependent=True)(
+        nat.TensorMap(a, (ROWS // config.cluster, DEPTH)),
+        nat.TensorMap(b.transpose(0, 2, 1), (1, config.columns, DEPTH)) if k_major else nat.TensorMap(b, (1, DEPTH, 64)),
+        out_map,
+        out_map.stored_in(workspace),
+        offsets,
+        (m, n, k),
+        k_major,
+        config,
+    )
+
+
+def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any = None, *, stream: Any = None) -> Any:
+    """`out[start:end] = a[start:end] @ b[g]` for each group g, which ends at `offsets[g]` and starts where the last did.
+
+    `a` is (M, K) and `b` is (groups, K, N), stored by rows or by columns, both bfloat16 or both float16. `offsets`
+    holds int32 or int64 on the GPU, as `offs` of PyTorch's `grouped_mm` does. A group may have any size, also 0.
+    Rows past the last group become zeros. An offset counts as no less than the one before it, and no more than M.
+
+    Each call takes a workspace of 256 B for each multiprocessor from the allocator of `a`'s library.
+    """
+    a_view = operands.view("a", a, operands.HALVES, [2], stream)
+    b_view = operands.view("b", b, [a_view.dtype], [3], stream)
+    ends = operands.view("offsets", offsets, ["int32", "int64"], [1], stream)
+    (m, k), (groups, depth, n) = a_view.shape, b_view.shape
+    if depth != k or ends.shape != (groups,):
+        raise operands.OperandError(
+            "grouped_matmul takes the shapes (M, K), (groups, K, N) and (groups,), "
+            f"not {a_view.shape}, {b_view.shape} and {ends.shape}."
+        )
+    if m and n and not (k and groups):
+        raise operands.OperandError(f"`b` has the shape {b_view.shape}, so there is nothing to multiply `a` by.")
+    out, out_view = operands.output(out, (m, n), a_view.dtype, stream, a=a_view, b=b_view, offsets=ends)
+    if m and n:
+        by_columns = b_view.transpose(0, 2, 1)
+        operands.require_rows(a=a_view, b=by_columns if operands.has_rows(by_columns) else b_view, out=out_view)
+        operands.hopper_for("grouped_matmul", a=a_view, b=b_view, offsets=ends, out=out_view)
+        launch(a_view, b_view, ends, out_view, stream)
+    return out

@@ -1,0 +1,162 @@
+"""What the functions of this package check of their arrays, and how they allocate a result."""
+
+import functools
+import sys
+from collections.abc import Collection, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+import numba_archtarget as nat
+
+ALIGNMENT = 16  # TMA's, in bytes, of an address and of each stride but the last
+MAX_LENGTH = 2**31 - 1024  # of an axis: TMA's coordinates are int32, and a tile may reach past the end
+HALVES = ("bfloat16", "float16")
+
+
+class OperandError(nat.LaunchError, ValueError):
+    """A function of `kernels` does not take these arrays."""
+
+
+def view(name: str, array: Any, dtypes: Collection[str] | None, ranks: Collection[int], stream: Any = None) -> nat.ArrayView:
+    """The view of an array on the GPU that has one of these element types (None: any) and numbers of axes."""
+    try:
+        seen = nat.ArrayView.of(array, stream)
+    except TypeError as error:
+        raise OperandError(f"`{name}` is a {type(array).__name__}, not an array that a kernel reads. {error}") from None
+    if seen.on_host:
+        raise OperandError(f"`{name}` is in host memory. Copy it to the GPU first.")
+    if dtypes is not None and seen.dtype not in dtypes:
+        raise OperandError(f"`{name}` holds {seen.dtype}, but must hold {' or '.join(dtypes)}.")
+    if seen.ndim not in ranks:
+        raise OperandError(f"`{name}` has the shape {seen.shape}, but must have {' or '.join(map(str, ranks))} axes.")
+    if max(seen.shape, default=0) > MAX_LENGTH:
+        raise OperandError(f"`{name}` has the shape {seen.shape}, but an axis holds at most {MAX_LENGTH} elements.")
+    return seen
+
+
+def has_rows(array: nat.ArrayView) -> bool:
+    """Whether TMA can read the array with its axes in this order."""
+    *outer, (width, step) = zip(array.shape, array.strides, strict=True)
+    is_aligned = all(length == 1 or (stride >= 0 and stride % ALIGNMENT == 0) for length, stride in outer)
+    return is_aligned and (width == 1 or step == array.itemsize) and array.address % ALIGNMENT == 0
+
+
+def require_rows(**arrays: nat.ArrayView) -> None:
+    """Refuses, by its keyword, an array that TMA cannot read."""
+    for name, array in arrays.items():
+        if 0 not in array.shape and not has_rows(array):
+            raise OperandError(
+                f"`{name}` has the shape {array.shape}, strides of {array.strides} B and the address "
+                f"{array.address:#x}. TMA needs adjacent elements in each row, and an address and other strides that "
+                f"are multiples of {ALIGNMENT} B and not negative. Copy it into an array whose rows are padded to a "
+                f"multiple of {ALIGNMENT // array.itemsize} elements."
+            )
+
+
+def hopper_for(what: str, **arrays: nat.ArrayView) -> Any:
+    """The current device, which must be a Hopper GPU and hold the arrays."""
+    device = nat.current_device()
+    if device.capability != (9, 0):
+        major, minor = device.capability
+        raise nat.LaunchError(
+            f"{what} is written for sm_90a, but the {device.name} has compute capability {major}.{minor}."
+        )
+    require_on(device, **arrays)
+    return device
+
+
+def require_on(device: Any, **arrays: nat.ArrayView) -> None:
+    for name, array in arrays.items():
+        if array.device not in (None, device.index):
+            raise OperandError(
+                f"`{name}` is on GPU {array.device}, but the current one is GPU {device.index}. "
+                "Move the array, or make its GPU current."
+            )
+
+
+def output(
+    out: Any, shape: tuple[int, ...], dtype: str, stream: Any = None, **inputs: nat.ArrayView
+) -> tuple[Any, nat.ArrayView]:
+    """The result and its view: `out` once it is checked, or else a new array like the first input."""
+    if out is None:
+        out = empty(next(iter(inputs.values())), shape, dtype, stream)
+        return out, nat.ArrayView.of(out)
+    seen = view("out", out, [dtype], [len(shape)], stream)
+    if seen.shape != shape:
+        raise OperandError(f"`out` has the shape {seen.shape}, but the result has the shape {shape}.")
+    if seen.readonly:
+        raise OperandError("`out` is read-only.")
+    if 0 not in shape and not _is_distinct(seen.shape, seen.strides, seen.itemsize):
+        raise OperandError(f"Elements of `out` share memory: it has the shape {shape} and strides of {seen.strides} B.")
+    for name, other in inputs.items():
+        if _overlap(seen, other):
+            raise OperandError(f"`out` overlaps `{name}`, which is still read while it is written. Use another array.")
+    return out, seen
+
+
+def empty(like: Any, shape: Sequence[int], dtype: str, stream: Any = None) -> Any:
+    """A new array of PyTorch or CuPy if `like` is or views one, else of Numba. Its rows are padded where TMA needs that."""
+    step = ALIGNMENT // (1 if dtype.startswith("float8") else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize)
+    padded = (*shape[:-1], -(-shape[-1] // step) * step)
+    owner = like.owner if isinstance(like, nat.ArrayView) else like
+    array = _allocate(owner, padded, dtype, nat.stream_handle(stream))
+    return array if padded[-1] == shape[-1] else array[(slice(None),) * (len(shape) - 1) + (slice(shape[-1]),)]
+
+
+def _allocate(like: Any, shape: tuple[int, ...], dtype: str, stream: int | None) -> Any:
+    # These allocators reuse memory in the order of a stream, so it has to be the one that the kernel runs on.
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and isinstance(like, torch.Tensor):
+        kind = getattr(torch, "float8_e4m3fn" if dtype == "float8_e4m3" else dtype)
+        if stream is None:
+            return like.new_empty(shape, dtype=kind)
+        with torch.cuda.stream(torch.cuda.get_stream_from_external(stream, like.device)):
+            return like.new_empty(shape, dtype=kind)
+    if cupy and isinstance(like, cupy.ndarray):
+        with cupy.cuda.get_current_stream() if stream is None else cupy.cuda.ExternalStream(stream):
+            return cupy.empty(shape, _numpy_type(dtype))
+    return cuda.device_array(shape, _numpy_type(dtype))
+
+
+def _numpy_type(dtype: str) -> Any:
+    if not dtype.startswith(("bfloat", "float8")):
+        return dtype
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise OperandError(f"NumPy has no {dtype} for the result. Install ml_dtypes, or pass `out`.") from None
+    return getattr(ml_dtypes, "float8_e4m3fn" if dtype == "float8_e4m3" else dtype)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_distinct(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    """Whether each axis steps over all that the axes with smaller strides reach."""
+    reach = itemsize
+    for stride, length in sorted((abs(stride), n) for n, stride in zip(shape, strides, strict=True) if n > 1):
+        if stride < reach:
+            return False
+        reach += (length - 1) * stride
+    return True
+
+
+def _overlap(first: nat.ArrayView, second: nat.ArrayView) -> bool:
+    """Whether two arrays share an element. Different columns of one matrix do not."""
+    low, high = sorted((first, second), key=lambda array: array.address)
+    if 0 in low.shape + high.shape or high.address - low.address >= _reach(low, 1) + _reach(high, -1):
+        return False
+    return np.shares_memory(_stand_in(first), _stand_in(second))
+
+
+def _reach(array: nat.ArrayView, direction: int) -> int:
+    """How many bytes of the array lie from its address on, or before it."""
+    steps = [(n - 1) * stride * direction for n, stride in zip(array.shape, array.strides, strict=True)]
+    return sum(step for step in steps if step > 0) + array.itemsize * (direction > 0)
+
+
+def _stand_in(array: nat.ArrayView) -> np.ndarray:
+    """A NumPy array with the same addresses, which is never read."""
+    layout = {"shape": array.shape, "strides": array.strides, "typestr": f"|V{array.itemsize}", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__={**layout, "data": (array.address, True)}))

@@ -1,0 +1,173 @@
+import numpy as np
+import pytest
+from kernel_support import Framed, assert_runs_unhindered, described, hopper, numpy_type
+from numba.cuda import types
+
+import numba_archtarget as nat
+from numba_archtarget.kernels import OperandError, attention
+from numba_archtarget.kernels.attention import (
+    KEYS,
+    NARROW,
+    NARROW_TALL,
+    STRIP,
+    WIDE,
+    Problem,
+    as_rows,
+    causal_section,
+    choose,
+    kernel_for,
+)
+
+SEQUENCE_FIRST = (0, 2, 1, 3)
+
+
+@pytest.mark.filterwarnings("error::numba_archtarget.PerformanceWarning")
+@pytest.mark.parametrize(
+    ("config", "causal", "dtype"), [(WIDE, True, "bfloat16"), (NARROW, False, "float16"), (NARROW_TALL, True, "bfloat16")]
+)
+def test_nothing_spills_or_is_serialised(config, causal, dtype):
+    maps = [nat.tensor_map_type(dtype, (1, 1, rows, 64)) for rows in (config.rows, KEYS, KEYS, STRIP)]
+    problem = types.NamedUniTuple(types.int64, len(Problem._fields), Problem)
+    signature = (*maps, problem, types.float32, nat.Constant(causal), nat.Constant(config))
+    compiled = nat.compile(kernel_for(config.threads), signature)
+    assert_runs_unhindered(compiled)
+    assert compiled.needs.tile_bytes <= 227 * 1024
+
+
+def test_a_third_consumer_is_used_where_its_rows_are_filled():
+    assert choose(64, all_heads=512, queries=1024, multiprocessors=132) == NARROW_TALL
+    assert choose(64, all_heads=512, queries=256, multiprocessors=132) == NARROW
+    assert choose(64, all_heads=4, queries=1536, multiprocessors=132) == NARROW
+    assert choose(72, all_heads=512, queries=1024, multiprocessors=132) == WIDE
+
+
+def test_causal_sections_fit_l2_and_come_in_pairs():
+    assert [causal_section(heads, 1, l2_bytes=30) for heads in (10, 11, 30, 400)] == [10, 6, 8, 10]
+    assert causal_section(5, 1000, l2_bytes=30) == 1
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_heads_become_rows_only_where_they_follow_one_another(rows):
+    values = np.zeros((2, 6, rows, 8), np.float16)
+    long = as_rows(nat.ArrayView.of(values), 3)
+    assert (long.shape, long.strides) == ((2, 2, 3 * rows, 8), values.reshape(long.shape).strides)
+    assert as_rows(nat.ArrayView.of(np.zeros((2, 6, 9, 8), np.float16)[:, :, : rows + 1]), 3) is None
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"q": described((2, 4, 16, 64), "float32")}, "`q` holds float32, but must hold bfloat16 or float16"),
+        ({"q": described((4, 16, 64))}, "must have 4 axes"),
+        ({"v": np.zeros((2, 2, 32, 64), np.float16)}, "`v` is in host memory"),
+        ({"q": described((3, 4, 16, 64))}, "the same batch"),
+        ({"q": described((2, 3, 16, 64))}, "a multiple of those of `k`"),
+        ({"q": described((2, 4, 16, 128))}, "the same head size"),
+        ({"v": described((2, 2, 31, 64))}, "the same heads and sequence"),
+        ({"v": described((2, 2, 32, 256))}, "a head size is 1 to 128"),
+        ({"k": described((2, 2, 0, 64)), "v": described((2, 2, 0, 64))}, "at least one key"),
+        ({"k": described((2, 2, 32, 64), strides=(8192, 4096, 2, 64))}, "`k` .* adjacent elements"),
+        ({"v": described((2, 2, 32, 60))}, "`v` .* multiple of 8 elements"),
+        ({"out": described((2, 4, 16, 64))}, "`out` overlaps `q`"),
+        ({"causal": np.ones((16, 32), bool)}, "`causal` is True or False"),
+        ({"scale": 0.0}, "`scale` must be a positive number"),
+        ({"scale": np.nan}, "`scale` must be a positive number"),
+    ],
+)
+def test_refusals(changes, words):
+    arguments = {"q": described((2, 4, 16, 64)), "k": described((2, 2, 32, 64)), "v": described((2, 2, 32, 64))}
+    with pytest.raises(OperandError, match=words):
+        attention(**arguments | changes)
+
+
+def exact(q, k, v, causal, scale=None):
+    group = q.shape[1] // k.shape[1]
+    q, k, v = q.astype(np.float64), *(each.astype(np.float64).repeat(group, 1) for each in (k, v))
+    scores = q @ k.swapaxes(2, 3) * (scale or q.shape[3] ** -0.5)
+    if causal:
+        scores += np.triu(np.full(scores.shape[2:], -np.inf), 1)
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+    return weights @ v / weights.sum(3, keepdims=True)
+
+
+def assert_right(q, k, v, causal, order=None, scale=None):
+    expected = exact(q, k, v, causal, scale)
+    inputs = [Framed(each, order).view for each in (q, k, v)]
+    results = []
+    for _ in range(2):
+        out = Framed(np.full(expected.shape, np.nan, q.dtype), order)
+        assert attention(*inputs, causal, out.view, scale=scale) is out.view
+        results.append(out.read())
+    assert results[0].tobytes() == results[1].tobytes()
+    # Each row by itself, so that one wrong key in one row shows.
+    errors = np.linalg.norm(results[0].astype(np.float64) - expected, axis=3) / np.linalg.norm(expected, axis=3)
+    assert errors.max() < (1e-3 if q.dtype == np.float16 else 8e-3)
+
+
+def drawn(dtype, batch, heads, key_heads, queries, keys, size, v_size=None):
+    shapes = (heads, queries, size), (key_heads, keys, size), (key_heads, keys, v_size or size)
+    random = np.random.default_rng(queries + keys)
+    return [random.standard_normal((batch, *shape), np.float32).astype(numpy_type(dtype)) for shape in shapes]
+
+
+@hopper
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("dtype", "size"), [("bfloat16", 128), ("float16", 128), ("bfloat16", 64), ("float16", 64)])
+def test_ragged_lengths_and_grouped_heads(dtype, size, causal):
+    for queries, keys in [(1, 1), (1, 700), (700, 1), (128, 128), (129, 127), (65, 385), (520, 200), (640, 640)]:
+        assert_right(*drawn(dtype, 2, 4, 2, queries, keys, size), causal)
+    assert_right(*drawn(dtype, 2, 6, 1, 100, 300, size), causal, SEQUENCE_FIRST)
+
+
+@hopper
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("size", "queries", "config"), [(128, 300, WIDE), (64, 250, NARROW), (64, 530, NARROW_TALL)])
+def test_blocks_take_several_tiles(size, queries, config, causal):
+    assert choose(size, 130, queries, nat.current_device().sm_count) == config
+    assert_right(*drawn("bfloat16", 13, 10, 10, queries, 290, size), causal)
+
+
+@hopper
+@pytest.mark.parametrize(("size", "v_size"), [(16, 16), (40, 40), (96, 96), (128, 64), (32, 120)])
+def test_other_head_sizes(size, v_size):
+    assert_right(*drawn("float16", 1, 2, 2, 200, 300, size, v_size), causal=True)
+
+
+@hopper
+@pytest.mark.parametrize("trend", [-1, 1])
+@pytest.mark.parametrize("size", [64, 128])
+def test_scores_that_keep_rising_or_falling(size, trend):
+    q, k, v = drawn("float16", 1, 2, 2, 200, 1500, size)
+    q[..., 0], k[..., 0] = np.linspace(0, 40, 200), trend * np.linspace(-60, 60, 1500)
+    assert_right(q, k, v, causal=False, scale=0.3)
+
+
+@hopper
+def test_a_nan_stays_in_its_own_head():
+    q, k, v = drawn("float16", 1, 400, 400, 8, 8, 64)
+    v[0, 0] = k[0, 1] = q[0, 2] = np.nan
+    out = attention(*(Framed(each).view for each in (q, k, v))).copy_to_host()
+    np.testing.assert_allclose(out, exact(q, k, v, causal=False), atol=4e-3)
+
+
+@hopper
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("size", [64, 128])
+def test_long_sequences_agree_with_pytorch_and_repeat(size, causal):
+    torch = pytest.importorskip("torch")
+    packed = torch.randn(3, 1700, 3, 21, size, dtype=torch.bfloat16, device="cuda")
+    q, k, v = packed.permute(2, 0, 3, 1, 4)  # as a fused projection leaves them; several sections of L2
+    out = attention(q, k, v, causal)
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=causal)
+    assert ((out - expected).norm(dim=3) / expected.norm(dim=3)).max() < 8e-3
+    assert all(torch.equal(attention(q, k, v, causal), out) for _ in range(50))
+
+
+@hopper
+@pytest.mark.parametrize("queries", [0, 1, 50])
+def test_broadcast_keys_and_few_queries(queries):
+    torch = pytest.importorskip("torch")
+    q = torch.randn(3, 8, queries, 128, dtype=torch.bfloat16, device="cuda")
+    k, v = torch.randn(2, 1, 2, 500, 128, dtype=torch.bfloat16, device="cuda").expand(2, 3, 2, 500, 128)
+    expected = torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double(), enable_gqa=True)
+    torch.testing.assert_close(attention(q, k, v).double(), expected, atol=4e-3, rtol=8e-3)
