@@ -45,8 +45,7 @@ def kernel_argtypes(function: Callable, sig: Any) -> tuple[types.Type, ...]:
     if not inspect.isfunction(function):
         raise TypeError(f"A kernel is a Python function or a jitted one, not {function!r}.")
     argtypes, return_type = normalize_signature(tuple(sig) if isinstance(sig, list) else sig)
-    if return_type not in (None, types.void):
-        raise TypeError(f"CUDA kernel must have void return type, but {function.__name__} is given {return_type}.")
+    codegen.require_void(function, return_type)
     expected = len(inspect.signature(function).parameters)
     if len(argtypes) != expected:
         raise TypeError(f"{function.__name__} takes {expected} arguments, but the signature has {len(argtypes)}.")
@@ -84,7 +83,7 @@ def link(generated: Generated) -> linker.Linked:
     """Generated code and all that it calls, as one cubin."""
     options = generated.options
     linked = linker.link(
-        [*generated.translate("ltoir" if options.lto else "ptx"), *map(sources.read, generated.links)],
+        [*generated.translate(generated.form_to_link), *map(sources.read, generated.links)],
         generated.target,
         lto=options.lto,
         entry=generated.entry,
@@ -95,7 +94,9 @@ def link(generated: Generated) -> linker.Linked:
         declarations=generated.declarations,
     )
     if settings.dumps_assembly():
-        _dump(f"ASSEMBLY {'(AFTER LTO) ' * options.lto}{generated.lowered.name}", linked.modules())
+        _dump(f"ASSEMBLY {generated.lowered.name}", generated.translate("ptx"))
+        if options.lto:
+            _dump(f"ASSEMBLY (AFTER LTO) {generated.lowered.name}", linked.modules())
     return linked
 
 

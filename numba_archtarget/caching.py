@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import bundle
+from ._upstream.stock_errors import CapturedArrayError
 from .cache import FOLDER_VARIABLE, Cache
 from .codegen import Build
 from .compiled import FeatureUse
@@ -24,15 +25,16 @@ def load_or_build(
     try:
         key = KernelKey(function, argtypes, target, options)
     except UncacheableError as reason:
+        built = _without_addresses(build())
         warn_not_cached(function, reason)
-        return build()
+        return built
     stored = cache.read(key.digest)
     if stored and (hit := _decode(stored, key)):
         for advisory in hit.compiled.advisories:
             warnings.warn(f"{hit.compiled.name}: {advisory}", PerformanceWarning, stacklevel=2)
         return hit
     key.forget_compiled()
-    built = build()
+    built = _without_addresses(build())
     try:
         store(cache, key.digest, _encode(built, key))
     except UncacheableError as reason:
@@ -59,12 +61,19 @@ def warn_not_cached(function: Any, reason: UncacheableError) -> None:
     warnings.warn_explicit(message, CacheWarning, code.co_filename, code.co_firstlineno)
 
 
+def _without_addresses(built: Build) -> Build:
+    if built.generated and built.generated.lowered.captured:
+        raise CapturedArrayError(
+            f"{built.compiled.name} cannot have cache=True: it reads global device arrays, or those of a closure, "
+            "whose addresses are part of its code. Pass them as arguments."
+        )
+    return built
+
+
 def _encode(built: Build, key: KernelKey) -> bytes:
     """One line of JSON that ties the kernel to this process's objects and files, and then a bundle of it."""
     assert built.generated is not None
     lowered = built.generated.lowered
-    if lowered.captured:
-        raise UncacheableError("its code holds the address of a device array. Pass the array as an argument")
     if lowered.metadata.get("launch_config_sensitive"):
         raise UncacheableError("an extension makes its code depend on the launch configuration")
     if any(links.identify(link.given).digest != link.digest for link in key.links):

@@ -47,6 +47,12 @@ class Generated:
     def raises(self) -> tuple[Raise, ...]:
         return tuple(_raise(*exception) for exception in self.lowered.exceptions) if self.options.debug else ()
 
+    @property
+    def form_to_link(self) -> str:
+        # From sm_100 on, NVVM 13.5 checks the immediates of LTO-IR before anything has been unrolled.
+        too_early = self.target.major >= 10 and lowering.needs_unrolling(self.lowered.modules)
+        return "ltoir" if self.options.lto and not too_early else "ptx"
+
     @functools.cached_property
     def ptx(self) -> str:
         return "\n".join(module.text.strip() for module in self.translate("ptx"))
@@ -85,16 +91,23 @@ class Build(NamedTuple):
 
 
 def kernel(
-    function: Callable, argtypes: tuple, target: Target, reason: str, options: Options, abi_info: dict | None = None
+    function: Callable,
+    argtypes: tuple,
+    target: Target,
+    reason: str,
+    options: Options,
+    abi_info: dict | None = None,
+    return_type: Any = types.void,
 ) -> Generated:
-    """`function` as a kernel. `reason` says in errors why the target is this one."""
+    """`function` as a kernel. `reason` says in errors why the target is this one. None infers the `return_type`."""
     if options.cluster and not target.provides("barrier.cluster"):
         raise TargetError(
             f"cluster={options.cluster} needs {features.needs('barrier.cluster')}, but {function.__name__} is being "
             f"compiled for {target} ({reason})."
         )
     abi_info = {"abi_name": entry_name(function, argtypes), **(abi_info or {})}
-    lowered = _lower(function, argtypes, types.void, target, reason, options, abi_info=abi_info)
+    lowered = _lower(function, argtypes, return_type, target, reason, options, abi_info=abi_info)
+    require_void(function, lowered.signature.return_type)
     used = lowering.features_used(lowered.modules)
     if options.cluster:
         code = function.__code__
@@ -128,6 +141,11 @@ def compiling(function: Callable, target: Target, reason: str, checks: bool = Fa
     compile_ = Compile(Variant(target, checks), function.__name__, reason)
     with frontend.compiling(compile_), casts.enabled(), lowering.errors_located():
         yield
+
+
+def require_void(function: Callable, return_type: Any) -> None:
+    if return_type not in (None, types.void):
+        raise TypeError(f"CUDA kernel must have void return type, but that of {function.__name__} is {return_type}.")
 
 
 def argument_types(signature: Any) -> tuple:

@@ -29,11 +29,11 @@ def jit(func_or_sig: Any = None, *positional: Any, target: Spelling | None = Non
     options = {**dict(zip(_STOCK_OPTIONS, positional, strict=False)), **options}
     if target is not None:
         options["target"] = selection.parse(target)
-    if func_or_sig is None:
-        return functools.partial(jit, **options)  # stock's own way of waiting for the function loses `lto`
     if SIMULATOR:  # it compiles nothing, and refuses options that it does not know
         return cuda.jit(func_or_sig, **{name: options[name] for name in options.keys() & _STOCK_OPTIONS})
-    return _stock_jit()(func_or_sig, **options)
+    made = _stock_jit()(func_or_sig, **options)
+    # With no function yet, stock has checked the options, but its own way of waiting for one loses `lto`.
+    return functools.partial(jit, **options) if func_or_sig is None else made
 
 
 @functools.cache

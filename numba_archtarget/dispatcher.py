@@ -6,6 +6,7 @@ from typing import Any
 from . import building, cache, codegen, selection
 from ._upstream import frontend
 from ._upstream.dispatching import StockDispatcher, compiler_lock
+from ._upstream.stock_errors import as_stock_raises
 from .argtypes import constant_positions
 from .kernel import Kernel
 from .options import Options
@@ -58,6 +59,8 @@ class Dispatcher(Launcher, StockDispatcher):
         """Compile every signature afresh, with the present values of its globals."""
         self._forget_launches()
         replaced, self._kernels = self._kernels, {}
+        for argtypes in filter(self._is_callee, self.signatures):  # the next caller compiles these
+            del self.overloads[argtypes]
         super().recompile()
         del replaced  # stock's table held them, without a reference, until now
 
@@ -67,9 +70,11 @@ class Dispatcher(Launcher, StockDispatcher):
 
     def inspect_asm(self, signature: Any = None) -> Any:
         """The PTX of the Python code, for the target in force; without a signature, a dict of all."""
-        if self.targetoptions.get("device"):
-            return self._each(signature, lambda argtypes: self._device_code(argtypes).ptx)
-        return self._each(signature, lambda argtypes: self._kernel(argtypes).inspect_asm())
+
+        def ptx(argtypes: tuple) -> str:
+            return self._device_code(argtypes).ptx if self._is_callee(argtypes) else self._kernel(argtypes).inspect_asm()
+
+        return self._each(signature, ptx)
 
     def inspect_lto_ptx(self, signature: Any = None) -> Any:
         """The PTX after link-time optimisation, linked code included."""
@@ -85,8 +90,10 @@ class Dispatcher(Launcher, StockDispatcher):
 
     def _inspect(self, signature: Any, show: Callable[[Kernel], str]) -> Any:
         if self.targetoptions.get("device"):
-            raise RuntimeError(f"Cannot inspect the linked code of a device function. Inspect a caller of {self}.")
-        return self._each(signature, lambda argtypes: show(self._kernel(argtypes)))
+            raise RuntimeError(f"Cannot inspect SASS of a device function, nor linked PTX. Inspect a caller of {self}.")
+        if signature is None:
+            return {each: show(self._kernel(each)) for each in self.signatures if not self._is_callee(each)}
+        return show(self._kernel(codegen.argument_types(signature)))
 
     def _each(self, signature: Any, show: Callable[[tuple], str]) -> Any:
         if signature is None:
@@ -96,7 +103,10 @@ class Dispatcher(Launcher, StockDispatcher):
     def _device_code(self, argtypes: tuple) -> codegen.Generated:
         return_type = dict(self.declared).get(argtypes)
         options = Options.of({**self.targetoptions, "lto": False})
-        return codegen.device_function(self.py_func, argtypes, return_type, *self._candidates()[-1], options)
+        listed = self.overloads.get(argtypes)
+        name = {"abi_name": listed.fndesc.mangled_name} if listed else None
+        chosen = self._candidates()[-1]
+        return codegen.device_function(self.py_func, argtypes, return_type, *chosen, options, abi_info=name)
 
     def _candidates(self) -> tuple[Selection, ...]:
         return selection.candidates(self.targetoptions.get("target"))
@@ -113,6 +123,7 @@ class Dispatcher(Launcher, StockDispatcher):
         kernel = self.overloads[argtypes] = self._kernels[key]
         return kernel
 
+    @as_stock_raises()
     def _build(self, argtypes: tuple, candidates: Sequence[Selection]) -> Kernel:
         options = Options.of({**self.targetoptions, "cache": self.cached})
         build = building.build_first(self.py_func, argtypes, candidates, options)

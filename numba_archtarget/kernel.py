@@ -8,18 +8,15 @@ from typing import Any, TextIO
 from numba.cuda import types
 
 from . import binaries, codegen, finishing
+from ._upstream.overloads import StockOverload
 from .codegen import Build, Generated
 from .options import Options
 from .runtime import device
 from .runtime.program import Program
 
 
-class Kernel(Program):
+class Kernel(Program, StockOverload):
     """`.compiled` is the kernel as data."""
-
-    # Stock's dispatcher reads these from each overload.
-    objectmode = False
-    entry_point = None
 
     def __init__(
         self,
@@ -33,7 +30,7 @@ class Kernel(Program):
         self.py_func, self.argument_types, self.signature = py_func, argtypes, types.void(*argtypes)
         self.entry_name, self.debug, self.lineinfo = compiled.entry, options.debug, options.lineinfo
         self.metadata = build.generated.lowered.metadata if build.generated else {}
-        self._options, self._kept = options, build.generated
+        self.inputs, self._options, self._kept = build.inputs, options, build.generated
         super().__init__(
             compiled,
             finish=functools.partial(finishing.finish, compiled),

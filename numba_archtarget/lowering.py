@@ -38,6 +38,7 @@ class _Notes:
     features: list[FeatureUse] = field(default_factory=list)
     reservations: list[tuple[str, int, int]] = field(default_factory=list)
     register_questions: list[Location] = field(default_factory=list)
+    needs_unrolling: bool = False
 
 
 _notes: weakref.WeakKeyDictionary[ir.Module, _Notes] = weakref.WeakKeyDictionary()
@@ -102,6 +103,15 @@ def answer_entry_registers(modules: list[ir.Module], registers: int | None) -> N
             f"{quote(asked[0])}\nGive the kernel threads=, launch_bounds= or max_registers=."
         )
     _define_late_value(modules[0], _ENTRY_REGISTERS).ret(_I32(registers))
+
+
+def require_unrolling(builder: ir.IRBuilder) -> None:
+    """Record that an immediate here is a constant only once the loops around it are unrolled."""
+    _notes.setdefault(builder.module, _Notes()).needs_unrolling = True
+
+
+def needs_unrolling(modules: Iterable[ir.Module]) -> bool:
+    return any(notes.needs_unrolling for notes in _notes_of(modules))
 
 
 def features_used(modules: Iterable[ir.Module]) -> tuple[FeatureUse, ...]:

@@ -28,6 +28,10 @@ _HOST_FUNCTION_IN_CUDA_H = re.compile(r"\bcuda\.h\(\d+\): error: [^\n]*host func
 _MISSING_HEADER = re.compile(r'(?:cannot|could not) open source file "([^"]+)"')
 
 
+class NVRTCError(CompileError):
+    """NVRTC refused a source."""
+
+
 def version() -> tuple[int, int]:
     """The CUDA release of the NVRTC in use."""
     return toolkit.library("nvrtc").version
@@ -117,7 +121,7 @@ def _compile(source: Source, target: Target, output: str, _headers: object) -> B
     if advisories := _assembler.advisories(log):
         warnings.warn(f"{source.name}: {' '.join(advisories)}", PerformanceWarning, stacklevel=3)
     elif "warning" in log:
-        warnings.warn(f"NVRTC warns about {source.name}:\n{log}", CompilerWarning, stacklevel=3)
+        warnings.warn(f"NVRTC log messages for {source.name}:\n{log}", CompilerWarning, stacklevel=3)
     return Binary(output, data.rstrip(b"\0") if output == "ptx" else data, source.name)
 
 
@@ -162,7 +166,8 @@ def _failure(source: Source, target: Target, status: str, log: str) -> CompileEr
         for name in (missing[1], f"c{missing[1].removesuffix('.h')}"):
             if any(Path(folder, "cuda/std", name).is_file() for folder in toolkit.include_paths()):
                 hint = f"\nNVRTC has no host library. Include <cuda/std/{name}> instead, and use cuda::std."
-    return CompileError(f"{source.name} does not compile for {target} ({status}):\n{log}{hint}")
+    log = log.replace(f'compilation of "{source.path}"', f'compilation of "{source.path.name}"')  # stock's words
+    return NVRTCError(f"{source.name} does not compile for {target} ({status}):\n{log}{hint}")
 
 
 def _fetch(program: Any, what: str) -> bytes:

@@ -13,6 +13,7 @@ from numba.cuda.core.errors import NumbaInvalidConfigWarning
 from . import building, codegen, linker, nvrtc, sources
 from ._upstream import settings
 from ._upstream.lowered import normalize_signature, unwrap
+from ._upstream.stock_errors import as_stock_raises
 from .binaries import Binary
 from .codegen import Generated
 from .options import Options
@@ -72,7 +73,7 @@ def _generate(
     )
     if options.debug and options.opt:
         message = "debug=True with opt=True is not supported by CUDA. Set debug=False or opt=False."
-        warnings.warn(NumbaInvalidConfigWarning(message), stacklevel=4)
+        warnings.warn(NumbaInvalidConfigWarning(message), stacklevel=5)
     default = None if for_current_device else max(settings.default_ptx_capability(), nvrtc.supported_targets()[0])
     function, own = unwrap(pyfunc)
     selection = select_target(cc or own.get("target"), default)
@@ -80,9 +81,8 @@ def _generate(
     if device:
         abi_options: dict[str, Any] = {"abi": abi, "abi_info": abi_info, "forceinline": forceinline}
         return codegen.device_function(function, argtypes, return_type, *selection, options, **abi_options), output
-    if return_type not in (None, types.void):
-        raise TypeError("CUDA kernel must have void return type.")
-    return codegen.kernel(function, argtypes, *selection, options, abi_info), output
+    codegen.require_void(function, return_type)
+    return codegen.kernel(function, argtypes, *selection, options, abi_info, return_type), output
 
 
 def _own_code(generated: Generated, output: str) -> list[str | bytes]:
@@ -111,6 +111,7 @@ def _linked_code(linked: Any, generated: Generated, output: str) -> Any:
     return getattr(ObjectCode, f"from_{output}")(code.data, name=code.name)
 
 
+@as_stock_raises()
 def _compile(*args: Any, **keywords: Any) -> tuple[str | bytes, types.Type]:
     generated, output = _generate(*args, default_output="ptx", **keywords)
     code, *more = _own_code(generated, output)
@@ -119,6 +120,7 @@ def _compile(*args: Any, **keywords: Any) -> tuple[str | bytes, types.Type]:
     return code, generated.lowered.signature.return_type
 
 
+@as_stock_raises()
 def _compile_all(*args: Any, **keywords: Any) -> tuple[list, types.Type]:
     generated, output = _generate(*args, default_output="ltoir", **keywords)
     links = () if output == "cubin" and generated.entry else generated.links  # a kernel's cubin has them in it

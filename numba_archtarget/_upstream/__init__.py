@@ -20,6 +20,7 @@ _EXPECTED_NAMES = {
     "core.callconv": "CUDACABICallConv.call_function CUDACABICallConv.get_return_type CUDACABICallConv.return_value",
     "core.compiler_lock": "global_compiler_lock",
     "core.typeinfer": "ConstraintNetwork.propagate",
+    "cudadrv.driver": "CudaPythonModule.get_function LinkerError",
     "cudadrv.nvrtc": "get_arch_option",
     "cudadrv.nvvm": "llvm_replace set_launch_bounds",
     "decorators": "CUDADispatcher jit",

@@ -8,6 +8,7 @@ from numba.cuda import dispatcher as stock
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from . import declarations, frontend
+from .overloads import StockOverload
 from .patching import rebound
 
 compiler_lock = global_compiler_lock
@@ -54,8 +55,13 @@ class StockDispatcher(stock.CUDADispatcher):
 
     def _list(self, argtypes: tuple, kernel: Any) -> None:
         """Let calls with these types find `kernel`, unless they find another. The caller must keep it alive."""
-        if argtypes not in self.overloads:
+        if not isinstance(self.overloads.get(argtypes), StockOverload):
             self.add_overload(kernel, argtypes)
+
+    def _is_callee(self, argtypes: tuple) -> bool:
+        """Whether its code for these types is that of a device function, which needs no `device=True`."""
+        is_listed_so = argtypes in self.overloads and not isinstance(self.overloads[argtypes], StockOverload)
+        return is_listed_so or bool(self.targetoptions.get("device"))
 
     def _count(self, sig: Any, hit: bool) -> None:
         (self._cache_hits if hit else self._cache_misses)[sig] += 1

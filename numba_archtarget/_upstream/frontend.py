@@ -16,6 +16,7 @@ from ..errors import TargetError
 from ..target import Target
 from ..variant import Compile, Variant, current_compile
 from . import folding, mends
+from .overloads import StockOverload
 from .replacing import replaced
 from .settings import import_array_support
 
@@ -105,10 +106,12 @@ class _Twin(CUDADispatcher):
         self._variant = variant
         # Typing recognises a recursive call by asking either of the two whether it is compiling.
         self._compiling_counter = original._compiling_counter
-        # A device function of ours lists its latest code, as one of stock does.
-        ours = hasattr(original, "declared")
-        self._shown = original.overloads if ours and original.targetoptions.get("device") else {}
+        # A callee of ours lists its latest code, as one of stock does.
+        self._shown = original.overloads if hasattr(original, "declared") else {}
         self._original = weakref.proxy(original)
+
+    def __repr__(self) -> str:
+        return f"CUDADispatcher({self.py_func})"
 
     def get_call_template(self, args: tuple, kws: dict) -> tuple:
         _check_named_target(self, current_compile.get())
@@ -128,7 +131,9 @@ class _Twin(CUDADispatcher):
             with self._compiling_counter:
                 result = lower(self.py_func, args, return_type, self.targetoptions)
             result.target_context.insert_user_function(result.entry_point, result.fndesc, [result.library])
-            self.overloads[args] = self._shown[args] = result
+            self.overloads[args] = result
+            if not isinstance(self._shown.get(args), StockOverload):
+                self._shown[args] = result
         return self.overloads[args]
 
 

@@ -1,5 +1,6 @@
 """Constant propagation over Numba's IR."""
 
+import dis
 import enum
 import operator
 from collections.abc import Iterator
@@ -52,7 +53,8 @@ def _read(owner: Any, name: str) -> Any:
 
 def _calls_itself(dispatcher: CUDADispatcher) -> bool:
     function = dispatcher.py_func
-    return function.__name__ in (*function.__code__.co_names, *function.__code__.co_freevars)
+    reads = (each for each in dis.get_instructions(function) if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"))
+    return any(each.argval == function.__name__ for each in reads)
 
 
 class Folder:

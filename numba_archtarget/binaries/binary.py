@@ -78,6 +78,10 @@ def read_file(path: str | os.PathLike[str], error: type[Error] = LinkError) -> b
             raise error(f"{path} is larger than {MAX_BINARY_BYTES >> 20} MiB, the limit for an input.")
         with Path(path).open("rb") as file:
             return file.read(size)
+    except FileNotFoundError as cause:
+        missing = error(f"{path} not found")  # programs written for stock compare this
+        missing.add_note(f"It was looked for at {str(Path(path).absolute())!r}.")
+        raise missing from cause
     except (OSError, ValueError) as cause:
         raise error(f"Cannot read {os.fspath(path)!r}: {getattr(cause, 'strerror', cause)}.") from cause
 

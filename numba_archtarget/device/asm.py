@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba.cuda import types
 from numba.cuda.typing.templates import Signature
 
-from .. import argtypes, features
+from .. import argtypes, features, lowering
 from ..casts import is_real
 from ..errors import CompileError
 from ._code import Code, Value
@@ -150,7 +150,10 @@ def _operand(value: Value, kind: types.Type) -> Value | int:
 
 def immediate(value: Value) -> Value | int:
     """An `unrolled` integer as an input of `emit` that is written into the text."""
-    return _Immediate(value.code, value.type, value.ir) if value.constant is None else value.constant
+    if value.constant is not None:
+        return value.constant
+    lowering.require_unrolling(value.code.builder)
+    return _Immediate(value.code, value.type, value.ir)
 
 
 def _regrouped(code: Code, scalars: Iterator[Value], kind: types.Type) -> Value:

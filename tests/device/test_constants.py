@@ -301,3 +301,12 @@ def test_a_kernel_specialises_on_its_constants():
     for depth in (2, 5, 2):
         kernel[1, 1](out, depth)
         assert out[0] == 3 * depth
+
+
+def test_a_device_function_named_like_a_method_that_it_calls_keeps_its_constants():
+    @nat.jit(device=True)
+    def syncthreads(count):
+        for _ in nat.static_range(count):
+            cuda.syncthreads()
+
+    assert nat.compile(lambda: syncthreads(3), (), "sm_90a").ptx.count("bar.sync") == 3

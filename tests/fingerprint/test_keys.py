@@ -292,7 +292,7 @@ def test_what_no_key_can_hold_compiles_with_a_warning_and_is_never_stored(projec
 def test_a_captured_device_array_is_never_stored(project):
     array = "{'shape': (4,), 'typestr': '<i8', 'data': (4096, False), 'version': 3}"
     main = project("A[0]", f"class Array:\n  __cuda_array_interface__ = {array}\nA = Array()")
-    with pytest.warns(nat.CacheWarning, match="`A` in kernel is a device array"):
+    with pytest.raises(nat.CompileError, match="kernel cannot have cache=True: it reads global device arrays"):
         nat.compile(main.kernel, SIGNATURE, "sm_90a", cache=True)
 
 

@@ -24,6 +24,13 @@ def initialize_from_pytest_config(request):
     request.cls._dump_failed_filechecks = False
 
 
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path_factory):
+    """Stock's tests of its cache start from an empty folder."""
+    if "caching" in os.environ["PYTEST_CURRENT_TEST"]:
+        monkeypatch.setenv("NUMBA_ARCHTARGET_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+
+
 def pytest_runtest_logreport(report):
     test = report.nodeid.rpartition("tests/")[2]
     if outcomes.get(test, ("passed",))[0] == "passed":

@@ -105,7 +105,7 @@ def test_the_toolkits_own_archive(lto):
 @pytest.mark.parametrize(
     ("item", "message"),
     [
-        ("missing.cu", "Cannot read 'missing.cu': No such file"),
+        ("missing.cu", "missing.cu not found\nIt was looked for at '/"),
         (".", "Is a directory"),
         (b"", "is empty"),
         (b"\x00\x01\x02", "is not CUDA C, PTX, LTO-IR"),

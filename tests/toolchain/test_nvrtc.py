@@ -158,7 +158,7 @@ def test_an_instruction_that_the_target_lacks():
         (callee(), {"options": [3]}, "must be strings"),
         (callee(), {"output": "sass"}, "'ptx', 'ltoir' or 'cubin'"),
         (callee().encode("utf-16"), {}, "save it as UTF-8"),
-        ("missing.cu", {}, "No such file"),
+        ("missing.cu", {}, "missing.cu not found"),
         (None, {}, "not NoneType"),
     ],
 )

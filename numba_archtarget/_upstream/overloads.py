@@ -1,0 +1,34 @@
+"""The private parts of stock's kernels that programs reach into."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from numba import cuda
+from numba.cuda.cudadrv.driver import CudaPythonModule
+
+
+class StockOverload:
+    """A mixin for a `Program`."""
+
+    # Stock's dispatcher reads these from each overload.
+    objectmode = False
+    entry_point = None
+
+    entry_name: str
+    inputs: Sequence[Any]
+    bind: Any
+    type_annotation: Any
+
+    @property
+    def _type_annotation(self) -> Any:
+        return self.type_annotation
+
+    @property
+    def _codelibrary(self) -> Any:
+        """Stock has no other way to the driver's function, whose cache configuration programs set."""
+
+        def get_cufunc() -> Any:
+            return CudaPythonModule(cuda.current_context(), self.bind().code).get_function(self.entry_name)
+
+        return SimpleNamespace(get_cufunc=get_cufunc, _linking_files=set(self.inputs))

@@ -1,0 +1,40 @@
+"""Our errors as instances of stock's too, so that a program's `except` clauses catch what they caught before."""
+
+import contextlib
+import functools
+import pickle
+from collections.abc import Iterator
+
+from cuda.core._utils import cuda_utils
+from numba.cuda.cudadrv.driver import LinkerError
+from numba.cuda.cudadrv.error import NvvmError
+
+from .. import nvrtc, nvvm
+from ..errors import CompileError, Error, LinkError
+
+
+class CapturedArrayError(CompileError, pickle.PicklingError):
+    """`cache=True` is asked of a kernel whose code holds an address."""
+
+
+_STOCK_KINDS = {nvrtc.NVRTCError: cuda_utils.NVRTCError, nvvm.NVVMError: NvvmError, LinkError: LinkerError}
+
+
+@contextlib.contextmanager
+def as_stock_raises() -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        error.__class__ = _joined(type(error))
+        raise
+
+
+@functools.cache
+def _joined(ours: type[Error]) -> type[Error]:
+    stock = [theirs for kind, theirs in _STOCK_KINDS.items() if issubclass(ours, kind) and not issubclass(ours, theirs)]
+
+    def reduce(error: Error) -> tuple:  # no other process has this class
+        kind, *state = ours.__reduce__(error)
+        return ours if isinstance(kind, type) else kind, *state
+
+    return type(ours.__name__, (ours, *stock), {"__module__": ours.__module__, "__reduce__": reduce}) if stock else ours
