@@ -10,6 +10,7 @@ import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -81,7 +82,8 @@ def sample(side, case):
 
 def in_new_process(side, case):
     command = [sys.executable, "-W", "ignore", __file__, side, case]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    with tempfile.TemporaryDirectory() as empty:  # NVIDIA's compilers keep a cache, which stock uses
+        return json.loads(subprocess.check_output(command, env={**os.environ, "CUDA_CACHE_PATH": empty}))
 
 
 def measure(case):

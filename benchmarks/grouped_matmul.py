@@ -31,7 +31,9 @@ def measure(groups, m, n, k):
     offsets = torch.tensor(ends, dtype=torch.int32, device="cuda")
 
     def make():
-        a, weights, out = (torch.randn(s, dtype=torch.bfloat16, device="cuda") for s in [(m, k), (groups, n, k), (m, n)])
+        a, weights, out = (
+            torch.randn(s, dtype=torch.bfloat16, device="cuda") for s in [(m, k), (groups, n, k), (m, n)]
+        )
         return a, weights.mT, out
 
     def loop(a, b, out):

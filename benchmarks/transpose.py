@@ -1,4 +1,4 @@
-"""`kernels.transpose` beside a plain copy of the same bytes: `python benchmarks/transpose.py`."""
+"""`kernels.transpose` beside the faster of two copies of the same bytes: `python benchmarks/transpose.py`."""
 
 import itertools
 
@@ -17,6 +17,15 @@ CASES = [
 ]
 
 
+def memcpy(source, target):
+    target.view(-1).copy_(source.view(-1))
+
+
+def elementwise(source, target):
+    """In a graph, a kernel that moves the same bytes is often faster than a memcpy."""
+    torch.bitwise_not(source.view(-1).view(torch.int32), out=target.view(-1).view(torch.int32))
+
+
 def measure(shape, dtype):
     def make():
         source = (torch.rand(shape, device="cuda") * 255).to(dtype)
@@ -26,10 +35,11 @@ def measure(shape, dtype):
     source, target = sets[0]
     if not torch.equal(kernels.transpose(source, target), source.mT):
         raise SystemExit(f"The transpose of {shape} is wrong.")
-    contenders = {"ours": kernels.transpose, "copy": lambda source, target: target.view(shape).copy_(source)}
+    contenders = {"ours": kernels.transpose, "memcpy": memcpy, "elementwise copy": elementwise}
     times, work = timing.seconds(contenders, sets), 2 * source.nbytes / 1e12
     name = f"{' x '.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}"
-    return timing.Row("transpose", name, "copy", work / times["ours"], work / times["copy"], "TB/s")
+    ours, peer = times.pop("ours"), min(times, key=times.get)
+    return timing.Row("transpose", name, peer, work / ours, work / times[peer], "TB/s")
 
 
 def rows():

@@ -72,7 +72,9 @@ class Dispatcher(Launcher, StockDispatcher):
         """The PTX of the Python code, for the target in force; without a signature, a dict of all."""
 
         def ptx(argtypes: tuple) -> str:
-            return self._device_code(argtypes).ptx if self._is_callee(argtypes) else self._kernel(argtypes).inspect_asm()
+            return (
+                self._device_code(argtypes).ptx if self._is_callee(argtypes) else self._kernel(argtypes).inspect_asm()
+            )
 
         return self._each(signature, ptx)
 

@@ -10,13 +10,13 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def run_python(source, folder, *, gpu=False, **variables):
+def run_python(source, folder, *, gpu=False, under=(), **variables):
     """Run a script in a process of its own, with no GPU in sight unless asked, and return what it printed."""
     script = Path(folder) / "script.py"
     script.write_text(textwrap.dedent(source), encoding="utf-8")
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = {**os.environ, "PYTHONPATH": path, **({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}), **variables}
-    done = subprocess.run([sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True)
+    done = subprocess.run([*under, sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -1,5 +1,7 @@
 """Unchanged `@cuda.jit` programs on a GPU, under `install()`."""
 
+import shutil
+
 import numpy as np
 import pytest
 from numba import cuda
@@ -134,3 +136,33 @@ def test_nrt_allocations_balance_beside_linked_c(tmp_path, forced, lto):
     assert seen + "]" == str(SEEN[forced])
     assert allocated == freed > 0
     assert records_made == records_freed == 3
+
+
+def test_a_kernel_prints(tmp_path):
+    script = """
+        from numba import cuda
+        import numba_archtarget as nat
+
+        nat.install()
+        cuda.jit(lambda pair: print("thread", cuda.threadIdx.x, pair, True))[1, 1]((1, 2.5))
+        cuda.synchronize()
+    """
+    assert run_python(script, tmp_path, gpu=True) == "thread 0 (1, 2.500000) True\n"
+
+
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
+def test_nsight_compute_shows_the_kernels_name_and_its_python(tmp_path):
+    script = """
+        import numpy as np
+        import numba_archtarget as nat
+
+        @nat.jit(lineinfo=True)
+        def triple(values):
+            values[0] *= 3
+
+        triple[1, 1](np.ones(1, np.float32))
+    """
+    ncu = ["ncu", "--clock-control=none", "--section=SourceCounters", "--page=source", "--print-source=cuda,sass"]
+    printed = run_python(script, tmp_path, gpu=True, under=[*ncu, "--csv"])
+    assert "triple(Array<float" in printed
+    assert "values[0] *= 3" in printed

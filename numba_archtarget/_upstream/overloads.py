@@ -29,6 +29,9 @@ class StockOverload:
         """Stock has no other way to the driver's function, whose cache configuration programs set."""
 
         def get_cufunc() -> Any:
-            return CudaPythonModule(cuda.current_context(), self.bind().code).get_function(self.entry_name)
+            module = CudaPythonModule(cuda.current_context(), self.bind().code)
+            function = module.get_function(self.entry_name)
+            function.module = module  # in place of a weak reference, as nothing else holds this one
+            return function
 
         return SimpleNamespace(get_cufunc=get_cufunc, _linking_files=set(self.inputs))

@@ -1,6 +1,7 @@
 """The tensor memory accelerator: asynchronous copies between device memory and tiles, each started by one thread.
 
-Origins are element indices in the array's own order. What lies outside the array is read as zero, and not written.
+Origins are element indices in the array's own order. What lies outside the array is read as zero, and not written,
+except that a store fills up the 16 B in which a row ends.
 """
 
 from ..errors import CompileError

@@ -93,7 +93,9 @@ def softmax_step(scores: Any, scale: float, peak: Any, sums: Any) -> Any:
     return weights, new_peak, sums * factor + weights.row_sum(partial=True), factor
 
 
-def forward(q: Any, k: Any, v: Any, out: Any, problem: Any, scale: Any, causal: nat.Constant, config: nat.Constant) -> None:
+def forward(
+    q: Any, k: Any, v: Any, out: Any, problem: Any, scale: Any, causal: nat.Constant, config: nat.Constant
+) -> None:
     """The maps are (batch, heads, sequence, head size). `scale` includes log2(e)."""
     head_size, consumers, stages, take_turns = config
     q_ring = pipeline.ring(2, tiles.layout((config.rows, head_size), q.dtype, 128), consumers=consumers, sync=False)
@@ -148,7 +150,11 @@ def forward(q: Any, k: Any, v: Any, out: Any, problem: Any, scale: Any, causal: 
                 wgmma.wait(1)
                 k_ring.release()
                 if int32(key + KEYS) > seen_by_all:
-                    seen = fragments.minimum(fragments.row_indices(STRIP, top + 1), problem.keys) if causal else problem.keys
+                    seen = (
+                        fragments.minimum(fragments.row_indices(STRIP, top + 1), problem.keys)
+                        if causal
+                        else problem.keys
+                    )
                     scores.assign(scores.mask(seen - key, -math.inf))
                 exact, peak, sums, factor = softmax_step(scores, scale, peak, sums)
                 wgmma.wait()
@@ -246,7 +252,9 @@ def attention(
     k_view, v_view = (operands.view(name, each, [q_view.dtype], [4], stream) for name, each in (("k", k), ("v", v)))
     _check_shapes(q_view.shape, k_view.shape, v_view.shape)
     if not isinstance(causal, bool | np.bool_):
-        raise operands.OperandError(f"`causal` is True or False, not a {type(causal).__name__}. No other mask is taken.")
+        raise operands.OperandError(
+            f"`causal` is True or False, not a {type(causal).__name__}. No other mask is taken."
+        )
     scale = q_view.shape[3] ** -0.5 if scale is None else scale
     if not 1e-30 < scale < 1e30:
         raise operands.OperandError(f"`scale` must be a positive number from 1e-30 to 1e30, not {scale}.")

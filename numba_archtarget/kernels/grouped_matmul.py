@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from numba import cuda, int32, uint8, uint32
 
 import numba_archtarget as nat
-from numba_archtarget.device import cluster, griddepcontrol, pipeline, tiles, tma, warpgroup, wgmma
+from numba_archtarget.device import cluster, fragments, griddepcontrol, pipeline, tiles, tma, warpgroup, wgmma
 from numba_archtarget.device.loops import dynamic_range
 
 from . import operands
@@ -56,12 +56,20 @@ def end_at(own: Any, out: Any, end: int, room: Any) -> None:
     tma.acquire_map(own)
 
 
+@nat.jit(device=True, forceinline=True)
+def store(out: Any, own: Any, part: Any, top: int, left: int, end: int, via: Any) -> None:
+    """Stores those rows of a strip that lie before `end`."""
+    if top < end:
+        tma.store(own if top + STRIP > end else out, (top, left), part, via=via)
+
+
 @nat.jit(target="sm_90a", threads=THREADS, cache=True)
 def multiply(
     a: Any, b: Any, out: Any, maps: Any, offsets: Any, sizes: Any, k_major: nat.Constant, config: nat.Constant
 ) -> None:
     """`a` is (M, K), and `b` is (groups, N, K) if it is `k_major`, else (groups, K, N). `maps` is the workspace."""
     columns, stages, blocks = config
+    half = columns // 2
     b_layout = tiles.layout((columns, DEPTH) if k_major else (DEPTH, columns), b.dtype, 128)
     a_layout = tiles.layout((ROWS, DEPTH), a.dtype, 128)
     ring = pipeline.ring(stages, a_layout, b_layout, consumers=CONSUMERS, cluster=blocks)
@@ -77,67 +85,72 @@ def multiply(
     if me == CONSUMERS:
         warpgroup.set_registers(40)
         if warpgroup.elect():
-            for group in dynamic_range(int32(len(offsets))):
+            for group in dynamic_range(int32(len(offsets) + 1)):
                 end, down = rows_of(group, start, offsets, m)
                 while index < down * across:
                     top, left = corner(index, start, down, across, columns, blocks)
-                    for step in dynamic_range(depth):
+                    # The rows that are left over take one step beyond K, where TMA reads zeros.
+                    for step in dynamic_range(depth if group < len(offsets) else int32(1)):
                         stage = ring.acquire()
                         a_tile, b_tile = stage.tiles
-                        at = step * DEPTH
+                        at = int32((step if group < len(offsets) else depth) * DEPTH)
                         if blocks == 1:
                             tma.load(a_tile, a, (top, at), stage.full)
                         else:
                             share = STRIP * cluster.rank()
-                            tma.load(a_tile.rows(share, STRIP), a, (top + share, at), stage.full, multicast=0b11)
+                            row = top + share if top + share < end else m  # zeros take less power
+                            tma.load(a_tile.rows(share, STRIP), a, (row, at), stage.full, multicast=0b11)
                         tma.load(b_tile, b, (group, left, at) if k_major else (group, at, left), stage.full)
                     index = uint32(index + clusters)
                 index, start = uint32(index - down * across), end
             ring.drain()  # the other block's consumers still signal this one
     else:
         warpgroup.set_registers(232)
-        own = maps[CONSUMERS * cuda.blockIdx.x + me]
+        own, total = maps[CONSUMERS * cuda.blockIdx.x + me], wgmma.accumulator(STRIP, columns)
+        # A finished tile waits in registers, and leaves in two halves behind the products of the next.
+        held, held_top, held_left, held_end = fragments.full(total.shape, 0, out.dtype), int32(0), int32(0), int32(0)
         for group in dynamic_range(int32(len(offsets) + 1)):
             end, down = rows_of(group, start, offsets, m)
-            steps = depth if group < len(offsets) else int32(0)
+            steps = depth if group < len(offsets) else int32(1)
             while index < down * across:
                 top, left = corner(index, start, down, across, columns, blocks)
                 top = int32(top + STRIP * me)
-                if top >= end:
-                    for _ in dynamic_range(steps):
-                        ring.wait()
+                # A strip past the end is multiplied all the same: blocks that get out of step stop sharing L2.
+                for step in dynamic_range(steps):
+                    a_tile, b_tile = ring.wait().tiles
+                    wgmma.mma(total, a_tile.rows(STRIP * me, STRIP), b_tile.T if k_major else b_tile, step > 0)
+                    wgmma.wait(1)
+                    if step > 0:
                         ring.release()
-                else:
-                    total = wgmma.accumulator(STRIP, columns)
-                    for step in dynamic_range(steps):
-                        a_tile, b_tile = ring.wait().tiles
-                        wgmma.mma(total, a_tile.rows(STRIP * me, STRIP), b_tile.T if k_major else b_tile)
-                        wgmma.wait(1)
-                        if step > 0:
-                            ring.release()
-                    is_ragged = top + STRIP > end
-                    if is_ragged and warpgroup.warp() % 4 == 0:
-                        end_at(own, out, end, drafts[me])
-                    wgmma.wait()
-                    if steps > 0:
-                        ring.release()
-                    tma.store(own if is_ragged else out, (top, left), total, via=staging[me])
+                    if step == min(2, steps - 1):
+                        store(out, own, held.columns(0, half), held_top, held_left, held_end, staging[me])
+                    if step == min(6, steps - 1):
+                        store(out, own, held.columns(half, half), held_top, held_left + half, held_end, staging[me])
+                if top < end < top + STRIP and warpgroup.warp() % 4 == 0:
+                    end_at(own, out, end, drafts[me])
+                wgmma.wait()
+                ring.release()
+                held, held_top, held_left, held_end = total.astype(out.dtype), top, left, end
                 index = uint32(index + clusters)
             index, start = uint32(index - down * across), end
+        store(out, own, held, held_top, held_left, held_end, staging[me])
         tma.wait(read=True)
 
 
-PAIRED, WIDE, NARROW = Config(256, 4, 2), Config(256, 4, 1), Config(128, 6, 1)
+PAIRED, WIDE, NARROW_PAIRED, NARROW = Config(256, 4, 2), Config(256, 4, 1), Config(128, 6, 2), Config(128, 6, 1)
+# The time for a column of a tile. Those that load more for each product wait for L2.
+COSTS = {PAIRED: 1.0, WIDE: 1.02, NARROW_PAIRED: 1.08, NARROW: 1.4}
 
 
 def choose(groups: int, m: int, n: int, multiprocessors: int) -> Config:
-    """Wide tiles in pairs, unless that leaves multiprocessors idle or pads the columns by more than an eighth."""
-    down = max(min(groups, m), -(-m // ROWS))
-    for config in (PAIRED, WIDE):
-        across = -(-n // (config.columns * config.cluster)) * config.cluster
-        if across * config.columns <= n * 9 / 8 and 2 * down * across > multiprocessors:
-            return config
-    return NARROW
+    """The configuration that should finish first, where groups of unknown sizes each leave half a tile empty."""
+    down = min(m, m / ROWS + groups / 2)
+
+    def time(config: Config) -> float:
+        tiles_each = down * -(-n // (config.columns * config.cluster)) / (multiprocessors // config.cluster)
+        return max(1, tiles_each + 0.5) * config.columns * COSTS[config]
+
+    return min(COSTS, key=time)
 
 
 def launch(
@@ -158,7 +171,9 @@ def launch(
     workspace = operands.empty(a, (grid * CONSUMERS, MAP_BYTES), "uint8", stream)
     multiply.configure(grid, THREADS, stream, cluster=config.cluster, dependent=True)(
         nat.TensorMap(a, (ROWS // config.cluster, DEPTH)),
-        nat.TensorMap(b.transpose(0, 2, 1), (1, config.columns, DEPTH)) if k_major else nat.TensorMap(b, (1, DEPTH, 64)),
+        nat.TensorMap(b.transpose(0, 2, 1), (1, config.columns, DEPTH))
+        if k_major
+        else nat.TensorMap(b, (1, DEPTH, 64)),
         out_map,
         out_map.stored_in(workspace),
         offsets,

@@ -44,12 +44,13 @@ def fetch(ring: Any, stage: int, source: Any, start: int, step: int, k_major: bo
     _, rows, columns = ring.shape
     top, left = (start, step * DEPTH) if k_major else (step * DEPTH, start)
     row, column = uint32(cuda.threadIdx.x) // (columns // 8), uint32(cuda.threadIdx.x) % (columns // 8) * 8
-    to = memory.shared_address(ring, (0, row, column))
     address = memory.address(source, (0, 0)) + uint64((top + row) * source.strides[0] + 2 * (left + column))
     valid = min(max(int32(2 * (source.shape[1] - left - column)), int32(0)), int32(16))
     rows_left = int32(source.shape[0] - top - row)
     for below in static_range(0, rows, threads // (columns // 8)):
-        offset = (stage * rows * columns * 2) + below * PITCH
+        # Eight rows down the swizzle is the same, so those go into the offset and cost no register.
+        to = memory.shared_address(ring, (0, row + below % 8, column))
+        offset = (stage * rows * columns * 2) + below // 8 * 8 * PITCH
         cp_async.copy(to, offset, address, 0, valid=valid if int32(below) < rows_left else int32(0))
         address += uint64(source.strides[0] * (threads // (columns // 8)))
 

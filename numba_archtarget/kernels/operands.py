@@ -20,7 +20,9 @@ class OperandError(nat.LaunchError, ValueError):
     """A function of `kernels` does not take these arrays."""
 
 
-def view(name: str, array: Any, dtypes: Collection[str] | None, ranks: Collection[int], stream: Any = None) -> nat.ArrayView:
+def view(
+    name: str, array: Any, dtypes: Collection[str] | None, ranks: Collection[int], stream: Any = None
+) -> nat.ArrayView:
     """The view of an array on the GPU that has one of these element types (None: any) and numbers of axes."""
     try:
         seen = nat.ArrayView.of(array, stream)
@@ -56,6 +58,16 @@ def require_rows(**arrays: nat.ArrayView) -> None:
             )
 
 
+def require_whole_rows(out: nat.ArrayView) -> None:
+    """Refuses a caller's `out` whose neighbours TMA would overwrite. Those of a new array are its own padding."""
+    width = out.shape[-2] if out.strides[-2] == out.itemsize and not has_rows(out) else out.shape[-1]
+    if 0 not in out.shape and width * out.itemsize % ALIGNMENT:
+        raise OperandError(
+            f"`out` has {width} adjacent elements of {out.itemsize} B, but TMA writes {ALIGNMENT} B at a time, and so "
+            f"would overwrite what follows them. Leave `out` out, or pad to a multiple of {ALIGNMENT // out.itemsize}."
+        )
+
+
 def hopper_for(what: str, **arrays: nat.ArrayView) -> Any:
     """The current device, which must be a Hopper GPU and hold the arrays."""
     device = nat.current_device()
@@ -80,21 +92,26 @@ def require_on(device: Any, **arrays: nat.ArrayView) -> None:
 def output(
     out: Any, shape: tuple[int, ...], dtype: str, stream: Any = None, **inputs: nat.ArrayView
 ) -> tuple[Any, nat.ArrayView]:
-    """The result and its view: `out` once it is checked, or else a new array like the first input."""
+    """A result for TMA to write, and its view: `out` once it is checked, or else a new array like the first input."""
     if out is None:
         out = empty(next(iter(inputs.values())), shape, dtype, stream)
         return out, nat.ArrayView.of(out)
     seen = view("out", out, [dtype], [len(shape)], stream)
-    if seen.shape != shape:
-        raise OperandError(f"`out` has the shape {seen.shape}, but the result has the shape {shape}.")
-    if seen.readonly:
-        raise OperandError("`out` is read-only.")
-    if 0 not in shape and not _is_distinct(seen.shape, seen.strides, seen.itemsize):
-        raise OperandError(f"Elements of `out` share memory: it has the shape {shape} and strides of {seen.strides} B.")
-    for name, other in inputs.items():
-        if _overlap(seen, other):
-            raise OperandError(f"`out` overlaps `{name}`, which is still read while it is written. Use another array.")
+    require_writable(seen, shape, **inputs)
+    require_whole_rows(seen)
     return out, seen
+
+
+def require_writable(out: nat.ArrayView, shape: tuple[int, ...], **inputs: nat.ArrayView) -> None:
+    if out.shape != shape:
+        raise OperandError(f"`out` has the shape {out.shape}, but the result has the shape {shape}.")
+    if out.readonly:
+        raise OperandError("`out` is read-only.")
+    if 0 not in shape and not _is_distinct(out.shape, out.strides, out.itemsize):
+        raise OperandError(f"Elements of `out` share memory: it has the shape {shape} and strides of {out.strides} B.")
+    for name, other in inputs.items():
+        if _overlap(out, other):
+            raise OperandError(f"`out` overlaps `{name}`, which is still read while it is written. Use another array.")
 
 
 def empty(like: Any, shape: Sequence[int], dtype: str, stream: Any = None) -> Any:

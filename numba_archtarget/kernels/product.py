@@ -54,7 +54,8 @@ def matmul(
     The device function `epilogue(x, row, column, *epilogue_args)` maps each scaled float32 sum to what is stored.
     """
     (a, a_address, a_layout), (b, b_address, b_layout) = _glance(a, stream), _glance(b, stream)
-    if out is None:
+    is_new = out is None
+    if is_new:
         key = a_layout, b_layout, out_dtype
         shape, dtype = _results.get(key) or _remember(_results, key, _result(a, b, out_dtype))
         out = operands.empty(a, shape, dtype, stream)
@@ -65,7 +66,7 @@ def matmul(
         scales_rows = any(view.ndim for view in scales[1])
     if epilogue is not None or epilogue_args:
         _check_epilogue(epilogue, epilogue_args)
-    options = out_dtype, fast_accumulation, epilogue is not None, scales_rows, config
+    options = out_dtype, fast_accumulation, epilogue is not None, scales_rows, is_new, config
     misalignment = (a_address | b_address | c_address) % operands.ALIGNMENT
     plan_key = a_layout, b_layout, c_layout, misalignment, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
     plan = _plans.get(plan_key)
@@ -74,7 +75,7 @@ def matmul(
     a_bytes, b_bytes, c_bytes = plan.spans
     if -c_bytes < c_address - a_address < a_bytes or -c_bytes < c_address - b_address < b_bytes:
         result = nat.ArrayView.of(c)  # the ranges meet, so see whether elements do
-        operands.output(result, result.shape, result.dtype, a=nat.ArrayView.of(a), b=nat.ArrayView.of(b))
+        operands.require_writable(result, result.shape, a=nat.ArrayView.of(a), b=nat.ArrayView.of(b))
     plan.run(a_address, b_address, c_address, stream, *scales, tuple(epilogue_args), epilogue)
     return out
 
@@ -164,17 +165,20 @@ def _plan(
     fast_accumulation: bool,
     has_epilogue: bool,
     scales_rows: bool,
+    is_new: bool,
     config: Any,
 ) -> _Plan:
     shape, dtype = _result(a, b, out_dtype)
     operands.view("out", out, _RESULTS if out_dtype is None else [dtype], _RANKS)
-    operands.output(out, shape, out.dtype, a=a, b=b)
+    operands.require_writable(out, shape, a=a, b=b)
     if 0 in shape:
         return _Plan(None, (0, 0, 0), lambda *arguments: None)
     arranged = arrange(a, b, out, has_epilogue or scales_rows)
     device = nat.current_device()
     operands.require_on(device, a=a, b=b, out=out)
     if nat.has("wgmma"):
+        if not is_new:
+            operands.require_whole_rows(out)
         launch = wgmma_plan.plan(arranged, device, config, a.dtype in FP8 and not fast_accumulation, has_epilogue)
     else:
         launch = mma_plan.plan(arranged, device, config)

@@ -1,4 +1,4 @@
-"""How a matrix product is cut up on Hopper, and the rule that chooses."""
+"""How a matrix product is cut up on Hopper."""
 
 import math
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Config(NamedTuple):
     cluster_rows: int = 1  # blocks above each other, which share B
     cluster_columns: int = 1  # or beside each other, which share A
     splits: int = 1  # or on one tile, each with a part of K
-    hint: str | None = None
+    defers: bool = False  # a tile is stored behind the products of the next
     # `fitted` sets the rest.
     depth: int = 0
     stages: int = 0
@@ -54,9 +54,28 @@ class Config(NamedTuple):
     def consumer_registers(self) -> int:
         return 232 if self.consumers == 2 else 160
 
+    @property
+    def by_rows(self) -> bool:
+        """Whether neighbouring clusters share A. L2 serves them best if they share the most that each loads."""
+        return self.rows > self.columns if self.sharers == 1 else self.cluster_rows > 1
+
+    @property
+    def first_columns(self) -> int:
+        """Of a deferred tile, those that leave first: half of its boxes."""
+        return self.columns // self.store_columns // 2 * self.store_columns
+
     def tiles(self, m: int, n: int) -> tuple[int, int]:
         """The clusters' tiles down and across one matrix."""
         return -(-m // (self.rows * self.cluster_rows)), -(-n // (self.columns * self.cluster_columns))
+
+    def clusters_at_once(self, sm_count: int) -> int:
+        """A cluster stays within a group of up to 18 multiprocessors, so those of more than two leave some idle."""
+        return max(1, (sm_count if self.blocks <= 2 else sm_count * 7 // 8) // self.blocks)
+
+    def band(self, sm_count: int) -> int:
+        """The width of a band of tiles, so that those in progress cover a square."""
+        side = self.columns * self.cluster_columns if self.by_rows else self.rows * self.cluster_rows
+        return max(1, round(math.sqrt(sm_count // self.splits * self.rows * self.columns) / side))
 
     def fitted(self, itemsize: int, out_itemsize: int, shared_bytes: int) -> "Config":
         """With as many stages as shared memory holds, and the rest of it for the result."""
@@ -68,26 +87,3 @@ class Config(NamedTuple):
         stages = self.stages or min((room - min(2, boxes) * slot_bytes) // stage_bytes, _MAX_STAGES)
         slots = min((room - stages * stage_bytes) // slot_bytes, boxes)
         return self._replace(depth=ROW_BYTES // itemsize, stages=stages, store_columns=store_columns, slots=slots)
-
-
-class Problem(NamedTuple):
-    """What the choice of a tiling depends on."""
-
-    batch: int
-    m: int
-    n: int
-    k: int
-    itemsize: int = 2
-    out_itemsize: int = 2
-    a_k_major: bool = True
-    b_k_major: bool = True
-    promote: bool = False
-    has_epilogue: bool = False
-
-
-def clusters_at_once(sm_count: int, blocks: int) -> int:
-    return sm_count // blocks
-
-
-def choose(problem: Problem, sm_count: int) -> Config:
-    return Config(128, 128 if problem.promote else 256, cluster_rows=2)

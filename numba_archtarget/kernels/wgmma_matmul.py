@@ -18,6 +18,8 @@ from numba_archtarget.device import (
 )
 from numba_archtarget.device.loops import dynamic_range
 
+DUE = 2, 6  # the steps of the next tile behind which the parts of a deferred one are stored
+
 
 class Form(NamedTuple):
     """What is fixed about the operands when the kernel is compiled."""
@@ -30,12 +32,17 @@ class Form(NamedTuple):
 
 
 @nat.jit(device=True, forceinline=True)
-def place(tile: Any, down: int, across: int, height: int) -> tuple[Any, Any, Any]:
-    """The batch, row and column of a tile. They go to and fro along bands, so that those in progress share L2."""
+def place(tile: Any, down: int, across: int, band: int, by_rows: bool) -> tuple[Any, Any, Any]:
+    """The batch, row and column of a tile. They go to and fro along bands, so that those in progress share L2.
+
+    A band has `band` columns of tiles if neighbours follow each other `by_rows`, and else as many rows.
+    """
+    sideways, along = (across, down) if by_rows else (down, across)
     batch, tile = divmod(uint32(tile), uint32(down * across))
-    band, tile = divmod(tile, uint32(height * across))
-    column, row = divmod(tile, uint32(min(int32(down - band * height), int32(height))))
-    return int32(batch), int32(band * height + row), int32(across - 1 - column) if band & 1 else int32(column)
+    number, tile = divmod(tile, uint32(band * along))
+    step, lane = divmod(tile, uint32(min(int32(sideways - number * band), int32(band))))
+    side, progress = int32(number * band + lane), int32(along - 1 - step) if number & 1 else int32(step)
+    return (int32(batch), progress, side) if by_rows else (int32(batch), side, progress)
 
 
 @nat.jit(device=True, forceinline=True)
@@ -48,17 +55,6 @@ def fetch(tile: Any, source: Any, batch: int, start: int, k: int, full: Any, k_m
         first = cluster.rank() * (tile.shape[0] // sharers)
         mine = tile.rows(first, tile.shape[0] // sharers)
         tma.load(mine, source, (batch, top + first, left), full, multicast=(1 << sharers) - 1)
-
-
-@nat.jit(device=True, forceinline=True)
-def prefetch(source: Any, batch: int, start: int, k: int, length: int, k_major: bool, sharers: int) -> None:
-    """Brings into L2 what `fetch` would load."""
-    first = cluster.rank() * source.box[1] if sharers > 1 else 0
-    if k_major:
-        tma.prefetch(source, (batch, start + first, k))
-    else:
-        for left in nat.static_range(0, length, source.box[2]):
-            tma.prefetch(source, (batch, k + first, start + left))
 
 
 @nat.jit(device=True, forceinline=True)
@@ -94,6 +90,11 @@ def scale(total: Any, factors: Any, start: int, by_row: bool) -> None:
         total *= fragments.load(factors, (total.shape[0], 1) if by_row else (1, total.shape[1]), start)
 
 
+@nat.jit(device=True, forceinline=True)
+def store_columns(target: Any, at: Any, held: Any, start: int, stop: int, via: Any) -> None:
+    tma.store(target, (at[0], at[1], at[2] + start), held.columns(start, stop - start), via=via)
+
+
 def product(
     a: Any,
     b: Any,
@@ -108,7 +109,7 @@ def product(
     config: nat.Constant,
 ) -> None:
     """The maps are (batch, ., .). Whatever reaches past their edges, K included, reads as zero and is not written."""
-    m, n, down, across, band, count, first_step, steps, a_batched, b_batched, early, own, ahead = sizes
+    m, n, down, across, band, count, first_step, steps, a_batched, b_batched = sizes
     rows, columns, depth = config.rows, config.columns, config.depth
     a_k_major, b_k_major = form.a_k_major, form.b_k_major
     ring = pipeline.ring(
@@ -141,62 +142,62 @@ def product(
             warpgroup.set_registers(config.producer_registers)
         if warpgroup.elect():
             for tile in dynamic_range(start, int32(count), stride):
-                batch, row, column = place(tile, down, across, band)
+                batch, row, column = place(tile, down, across, band, config.by_rows)
                 top, left = row * height + block_top, column * width + block_left
-                if tile == start:
-                    for i in dynamic_range(int32(early)):
-                        sa, sb = (i, i) if own else (int32(column + i * across), int32(row + i * down))
-                        if sa < steps:
-                            prefetch(a, batch * a_batched, top, (first_step + sa) * depth, rows, a_k_major, config.cluster_columns)
-                        if sb < steps:
-                            prefetch(b, batch * b_batched, left, (first_step + sb) * depth, columns, b_k_major, config.cluster_rows)
                 griddepcontrol.wait()  # all before the first load overlaps the end of the kernel ahead
                 for step in dynamic_range(int32(first_step), int32(first_step + steps)):
                     stage, k = ring.acquire(), step * depth
                     fetch(stage.tiles[0], a, batch * a_batched, top, k, stage.full, a_k_major, config.cluster_columns)
                     fetch(stage.tiles[1], b, batch * b_batched, left, k, stage.full, b_k_major, config.cluster_rows)
-                    if ahead and step + ahead < first_step + steps:
-                        if (step & 3) == (column & 3):
-                            prefetch(a, batch * a_batched, top, k + ahead * depth, rows, a_k_major, config.cluster_columns)
-                        if (step & 3) == (row & 3):
-                            prefetch(b, batch * b_batched, left, k + ahead * depth, columns, b_k_major, config.cluster_rows)
             if config.sharers > 1:
                 ring.drain()  # the other blocks still signal this one's barriers
     else:
         if config.consumers > 1:
             warpgroup.set_registers(config.consumer_registers)
+        consumer = group - 1
+        # Consumers that take turns have whole tiles to themselves, so one stores while the other multiplies.
+        turn, below = (consumer, 0) if config.turns else (0, consumer * config.consumer_rows)
+        if config.turns:
+            ring.skip(turn * steps)
+        total = wgmma.accumulator(config.consumer_rows, columns)
+        if config.defers:
+            # A finished tile waits in registers, and leaves in two parts behind the products of the next.
+            held, at = fragments.full(total.shape, 0, c.dtype), (int32(0), int32(0), int32(0))
+            first_due, second_due = int32(-1), int32(-1)
+        mine, my_stride = int32(start + turn * stride), int32(stride * (1 + config.turns))
+        coming = place(mine, down, across, band, config.by_rows)
         griddepcontrol.wait()
         factor = float32(alpha[0]) if len(alpha) > 0 else float32(1)
         if len(a_scale) > 0:
             factor *= single_factor(a_scale[0])
         if len(b_scale) > 0:
             factor *= single_factor(b_scale[0])
-        consumer = group - 1
-        # Consumers that take turns have whole tiles to themselves, so one stores while the other multiplies.
-        turn, below = (consumer, 0) if config.turns else (0, consumer * config.consumer_rows)
-        if config.turns:
-            ring.skip(turn * steps)
-        for tile in dynamic_range(int32(start + turn * stride), int32(count), int32(stride * (1 + config.turns))):
-            total = wgmma.accumulator(config.consumer_rows, columns)
+        for tile in dynamic_range(mine, int32(count), my_stride):
             if config.turns and tile > start:
                 warpgroup.barrier(1 + turn, 256)
             if form.promote:
-                batch, row, column = place(tile, down, across, band)
-                part = wgmma.accumulator(config.consumer_rows, columns)
-                for _ in dynamic_range(int32(steps)):
+                total.assign(0)
+            for step in dynamic_range(int32(steps)):
+                if form.promote:
+                    part = wgmma.accumulator(config.consumer_rows, columns)
                     multiply(part, ring.wait(), below, False, a_k_major, b_k_major)
                     wgmma.wait()
                     ring.release()
                     total += part
-            else:
-                multiply(total, ring.wait(), below, False, a_k_major, b_k_major)
-                batch, row, column = place(tile, down, across, band)  # its divisions hide behind that product
-                for _ in dynamic_range(int32(steps - 1)):
-                    multiply(total, ring.wait(), below, True, a_k_major, b_k_major)
+                else:
+                    multiply(total, ring.wait(), below, step > 0, a_k_major, b_k_major)
                     wgmma.wait(pending=1)
-                    ring.release()
+                    if step > 0:
+                        ring.release()
+                if config.defers and step == first_due:
+                    store_columns(c, at, held, 0, config.first_columns, staging[consumer])
+                if config.defers and step == second_due:
+                    store_columns(c, at, held, config.first_columns, columns, staging[consumer])
             if config.turns and tile + stride < count:
                 warpgroup.arrive(2 - turn, 256)
+            batch, row, column = coming
+            if tile + my_stride < count:  # its divisions hide behind the last product
+                coming = place(tile + my_stride, down, across, band, config.by_rows)
             if not form.promote:
                 wgmma.wait()
                 ring.release()
@@ -222,5 +223,11 @@ def product(
                     total.assign(fragments.apply(epilogue, total, j, i, args=extras))
                 else:
                     total.assign(fragments.apply(epilogue, total, i, j, args=extras))
-            tma.store(c, (batch, top, left), total, via=staging[consumer], cache=config.hint)
+            if config.defers:
+                held, at = total.astype(c.dtype), (batch, top, left)
+                first_due, second_due = int32(min(DUE[0], steps - 1)), int32(min(DUE[1], steps - 1))
+            else:
+                tma.store(c, (batch, top, left), total, via=staging[consumer])
+        if config.defers:
+            tma.store(c, at, held, via=staging[consumer])
         tma.wait(read=True)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from kernel_support import Framed, assert_runs_unhindered, described, hopper, numpy_type
+from kernel_support import Framed, assert_runs_unhindered, described, hopper, numpy_type, written
 from numba.cuda import types
 
 import numba_archtarget as nat
@@ -23,7 +23,8 @@ SEQUENCE_FIRST = (0, 2, 1, 3)
 
 @pytest.mark.filterwarnings("error::numba_archtarget.PerformanceWarning")
 @pytest.mark.parametrize(
-    ("config", "causal", "dtype"), [(WIDE, True, "bfloat16"), (NARROW, False, "float16"), (NARROW_TALL, True, "bfloat16")]
+    ("config", "causal", "dtype"),
+    [(WIDE, True, "bfloat16"), (NARROW, False, "float16"), (NARROW_TALL, True, "bfloat16")],
 )
 def test_nothing_spills_or_is_serialised(config, causal, dtype):
     maps = [nat.tensor_map_type(dtype, (1, 1, rows, 64)) for rows in (config.rows, KEYS, KEYS, STRIP)]
@@ -93,14 +94,9 @@ def exact(q, k, v, causal, scale=None):
 def assert_right(q, k, v, causal, order=None, scale=None):
     expected = exact(q, k, v, causal, scale)
     inputs = [Framed(each, order).view for each in (q, k, v)]
-    results = []
-    for _ in range(2):
-        out = Framed(np.full(expected.shape, np.nan, q.dtype), order)
-        assert attention(*inputs, causal, out.view, scale=scale) is out.view
-        results.append(out.read())
-    assert results[0].tobytes() == results[1].tobytes()
+    result = written(lambda out: attention(*inputs, causal, out, scale=scale), expected.shape, q.dtype, order)
     # Each row by itself, so that one wrong key in one row shows.
-    errors = np.linalg.norm(results[0].astype(np.float64) - expected, axis=3) / np.linalg.norm(expected, axis=3)
+    errors = np.linalg.norm(result.astype(np.float64) - expected, axis=3) / np.linalg.norm(expected, axis=3)
     assert errors.max() < (1e-3 if q.dtype == np.float16 else 8e-3)
 
 
@@ -128,7 +124,7 @@ def test_blocks_take_several_tiles(size, queries, config, causal):
 
 
 @hopper
-@pytest.mark.parametrize(("size", "v_size"), [(16, 16), (40, 40), (96, 96), (128, 64), (32, 120)])
+@pytest.mark.parametrize(("size", "v_size"), [(16, 16), (37, 37), (96, 96), (128, 64), (32, 120)])
 def test_other_head_sizes(size, v_size):
     assert_right(*drawn("float16", 1, 2, 2, 200, 300, size, v_size), causal=True)
 

@@ -1,14 +1,26 @@
+import functools
 import itertools
 
 import numpy as np
 import pytest
-from kernel_support import Framed, assert_runs_unhindered, described, hopper, numpy_type
+from kernel_support import Framed, assert_runs_unhindered, described, hopper, numpy_type, written
 from numba import cuda
 from numba.cuda import types
 
 import numba_archtarget as nat
 from numba_archtarget.kernels import OperandError, grouped_matmul
-from numba_archtarget.kernels.grouped_matmul import DEPTH, NARROW, PAIRED, ROWS, STRIP, WIDE, choose, launch, multiply
+from numba_archtarget.kernels.grouped_matmul import (
+    COSTS,
+    DEPTH,
+    NARROW,
+    PAIRED,
+    ROWS,
+    STRIP,
+    WIDE,
+    choose,
+    launch,
+    multiply,
+)
 
 BY_COLUMNS = (0, 2, 1)
 
@@ -26,8 +38,8 @@ def test_maps_are_edited_and_nothing_spills_or_is_serialised(config, k_major):
 
 
 def test_tiles_are_narrower_where_wide_ones_would_be_wasted():
-    assert [choose(8, 8192, n, 132) for n in (4096, 768, 300)] == [PAIRED, WIDE, NARROW]
-    assert choose(2, 100, 4096, 132) == NARROW
+    assert [choose(8, 8192, n, 132) for n in (4096, 2816, 100)] == [PAIRED, WIDE, NARROW]
+    assert choose(2, 100, 4096, 132).columns == 128
 
 
 @pytest.mark.parametrize(
@@ -56,25 +68,21 @@ def assert_right(run, ends, m, n, k, dtype="float16", order=None, offsets=None):
     for (start, end), matrix in zip(itertools.pairwise([0, *ends]), b, strict=True):
         expected[start:end] = a[start:end].astype(np.float64) @ matrix.astype(np.float64)
     offsets = nat.ArrayView.of(cuda.to_device(np.array(ends, np.int32) if offsets is None else offsets))
-    inputs, results = (Framed(a).view, Framed(b, order).view, offsets), []
-    for _ in range(2):
-        out = Framed(np.full((m, n), np.nan, a.dtype))
-        run(*inputs, out.view)
-        results.append(out.read())
-    assert results[0].tobytes() == results[1].tobytes()
-    np.testing.assert_allclose(results[0].astype(np.float64), expected, rtol=2**-8, atol=1e-3)
+    result = written(functools.partial(run, Framed(a).view, Framed(b, order).view, offsets), (m, n), a.dtype)
+    np.testing.assert_allclose(result.astype(np.float64), expected, rtol=2**-8, atol=1e-3)
 
 
 @hopper
 @pytest.mark.parametrize(("dtype", "order"), [("bfloat16", BY_COLUMNS), ("float16", None)])
-@pytest.mark.parametrize("config", [PAIRED, WIDE, NARROW])
+@pytest.mark.parametrize("config", COSTS)
 def test_ragged_and_empty_groups(config, dtype, order):
     def run(*views):
         launch(*views, config=config)
+        return views[-1]
 
     ends = np.cumsum([0, 1, 63, 64, 0, 0, 65, 128, 129, 2300, 7, 0])
-    assert_right(run, ends, ends[-1], 1030, 333, dtype, order)
-    assert_right(run, [1], 1, 1, 1, dtype, order)
+    assert_right(run, ends, ends[-1], 1032, 333, dtype, order)
+    assert_right(run, [1], 1, 8, 1, dtype, order)
     # Every block edits its maps many times over.
     ends = np.random.default_rng(0).integers(0, 100, 700).cumsum()
     assert_right(run, ends, ends[-1], 72, 24, dtype, order)
@@ -83,7 +91,7 @@ def test_ragged_and_empty_groups(config, dtype, order):
 @hopper
 def test_rows_past_the_last_group_are_zeros():
     assert_right(grouped_matmul, [10, 77], 400, 200, 64)
-    assert_right(grouped_matmul, [0, 0], 5, 8, 8)
+    assert_right(grouped_matmul, [0, 0], 5, 7, 8)
 
 
 @hopper

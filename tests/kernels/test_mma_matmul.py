@@ -47,6 +47,7 @@ def stored(values, transposed):
         ("float16", "float32", (True, False, False), 0),
         ("float16", "float16", (False, False, True), 1),
         ("bfloat16", "float32", (True, True, False), 2),
+        ("float16", "float32", (False, False, False), 2),
     ],
 )
 def test_ragged_batches_in_every_layout(dtype, out_dtype, transposed, config, monkeypatch):

@@ -51,6 +51,14 @@ def test_results_that_cannot_be_written(out, words):
         operands.output(out, (8, 8), "float16")
 
 
+@pytest.mark.parametrize(
+    "out", [described((8, 7), strides=(16, 2)), described((7, 8), strides=(2, 16)), described((1, 7))]
+)
+def test_rows_that_end_inside_what_tma_writes_at_once(out):
+    with pytest.raises(OperandError, match="has 7 adjacent elements"):
+        operands.output(out, out.__cuda_array_interface__["shape"], "float16")
+
+
 def test_the_stride_of_an_axis_of_one_element_does_not_count():
     assert operands.has_rows(nat.ArrayView.of(described((1, 5))))
     assert operands.has_rows(nat.ArrayView.of(described((5, 1), strides=(16, 6))))

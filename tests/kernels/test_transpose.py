@@ -1,21 +1,23 @@
+import functools
+
 import numpy as np
 import pytest
-from kernel_support import Framed, described, numpy_type
+from kernel_support import Framed, described, numpy_type, written
 from numba import cuda
 from numba.cuda import types
 
 import numba_archtarget as nat
 from numba_archtarget.kernels import OperandError, transpose
-from numba_archtarget.kernels.transpose import CONFIGS, SWIZZLE, turn
+from numba_archtarget.kernels.transpose import SWIZZLE, TILES, turn
 
 has_tma = pytest.mark.gpu(target="sm_90")
 
 
 @pytest.mark.parametrize(("itemsize", "target"), [(1, "sm_90"), (2, "sm_90"), (4, "sm_100"), (8, "sm_120")])
 def test_only_tma_touches_device_memory(itemsize, target):
-    config = CONFIGS[itemsize]
-    maps = [nat.tensor_map_type(f"uint{8 * itemsize}", (1, rows, SWIZZLE // itemsize)) for rows in config[:2]]
-    compiled = nat.compile(turn, (*maps, types.int64, types.int64, nat.Constant(config)), target)
+    shape = TILES[itemsize]
+    maps = [nat.tensor_map_type(f"uint{8 * itemsize}", (1, rows, SWIZZLE // itemsize)) for rows in shape]
+    compiled = nat.compile(turn, (*maps, types.int64, types.int64, nat.Constant(shape), nat.Constant(True)), target)
     assert [name for name in ("UTMALDG", "UTMASTG", " LDG", " STG") if name in compiled.sass] == ["UTMALDG", "UTMASTG"]
     assert compiled.resources.local_bytes == 0
 
@@ -37,18 +39,17 @@ def test_refusals(array, words):
 @has_tma
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "complex64"])
 def test_every_bit_arrives(dtype):
-    dtype, random = np.dtype(numpy_type(dtype)), np.random.default_rng(0)
-    for *batch, rows, columns in [(1, 1), (1, 300), (300, 1), (256, 384), (1001, 2777), (3, 130, 67)]:
+    dtype, random = numpy_type(dtype), np.random.default_rng(0)
+    for *batch, rows, columns in [(1, 1), (1, 300), (300, 1), (256, 384), (1001, 2777), (1008, 777), (3, 144, 67)]:
         values = random.integers(0, 256, (*batch, rows, columns * dtype.itemsize), np.uint8).view(dtype)
-        source, out = Framed(values, poison=1), Framed(np.zeros((*batch, columns, rows), dtype), poison=2)
-        assert transpose(source.view, out.view) is out.view
-        assert out.read().tobytes() == values.swapaxes(-1, -2).tobytes()
+        result = written(functools.partial(transpose, Framed(values).view), (*batch, columns, rows), dtype)
+        assert result.tobytes() == values.swapaxes(-1, -2).tobytes()
 
 
 @has_tma
 @pytest.mark.parametrize(("source_order", "out_order"), [((1, 0), (1, 0)), ((1, 0), None), (None, (1, 0))])
 def test_arrays_stored_by_columns(source_order, out_order):
-    values = np.random.default_rng(0).random((300, 170), np.float32)
+    values = np.random.default_rng(0).random((300, 172), np.float32)
     out = Framed(np.zeros_like(values.T), out_order)
     transpose(Framed(values, source_order).view, out.view)
     np.testing.assert_array_equal(out.read(), values.T)

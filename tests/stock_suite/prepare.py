@@ -25,9 +25,9 @@ def initialize_from_pytest_config(request):
 
 
 @pytest.fixture(autouse=True)
-def own_cache(monkeypatch, tmp_path_factory):
+def own_cache(request, monkeypatch, tmp_path_factory):
     """Stock's tests of its cache start from an empty folder."""
-    if "caching" in os.environ["PYTEST_CURRENT_TEST"]:
+    if "caching" in request.path.name:
         monkeypatch.setenv("NUMBA_ARCHTARGET_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
 
