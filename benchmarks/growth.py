@@ -1,7 +1,7 @@
 """What ten times the work costs, and what many compiles leave behind: `python benchmarks/growth.py`.
 
 Each sample is a fresh process that has compiled one small kernel already. Memory is the growth of its peak resident
-size. With a GPU, the 500 kernels are also launched and checked, and the modules that stay loaded are counted.
+size. With a GPU, the 500 kernels are also launched and checked, and the GPU's memory shows modules that stay.
 """
 
 import gc
@@ -75,7 +75,7 @@ def in_new_process(case, size):
 
 
 def left_behind():
-    """Megabytes and modules gained over many kernels that are compiled, launched and dropped."""
+    """Megabytes of the host and of the GPU gained over many kernels that are compiled, launched and dropped."""
     on_gpu = cuda.is_available()
     values = cuda.device_array(1, np.float32) if on_gpu else None
 
@@ -88,13 +88,13 @@ def left_behind():
                 a[0] = callee()  # noqa: B023
 
             if on_gpu:
-                kernel[1, 1](values)
+                kernel[256, 1](values)
                 assert values[0] == number
             if number % 50 == 0:
                 gc.collect()
         gc.collect()
         resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return np.array([resident / 2**20, len(cuda.current_context().modules) if on_gpu else 0])
+        return np.array([resident, -cuda.current_context().get_memory_info().free if on_gpu else 0]) / 2**20
 
     before = run(range(100))
     return run(range(COMPILES)) - before
@@ -107,7 +107,7 @@ def main():
         small, small_memory, large, large_memory = map(statistics.median, zip(*rounds, strict=True))
         costs = f"{small:.2f} s, {small_memory:.0f} MB | {large:.2f} s, {large_memory:.0f} MB"
         print(f"| {usual} {case} | {costs} | {large / small:.1f} |", flush=True)
-    print("\n{} compiles: {:.1f} MB and {:.0f} modules more".format(COMPILES, *left_behind()))
+    print("\n{} compiles: {:.1f} MB more on the host, and {:.1f} MB on the GPU".format(COMPILES, *left_behind()))
 
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ _DATA_LAYOUT = (
     "-v16:16:16-v32:32:32-v64:64:64-v128:128:128-n16:32:64"
 )
 _MAY_HOLD_KERNEL = re.compile(rb'!"kernel"|ptx_kernel|\ABC\xc0\xde|\A\xde\xc0\x17\x0b')
+_MARKS_USED = re.compile(rb'@"?llvm\.used\b')
 _EXPORTED = re.compile(
     rb"^([ \t]*+define )(?:external )?+(?!internal|private|linkonce|weak|available_externally)", re.MULTILINE
 )
@@ -129,7 +130,7 @@ def _as_text(bitcode: bytes, refusal: NVVMError) -> bytes:
 
 def _unmarked_kernels(eager: _Named, lazy: _Named, name: str, target: Target) -> list[str]:
     """The kernels that an LTO link would drop, because no @llvm.used lists them."""
-    if b"@llvm.used" in eager[0][1] or not any(_MAY_HOLD_KERNEL.search(data) for _, data in eager):
+    if _MARKS_USED.search(eager[0][1]) or not any(_MAY_HOLD_KERNEL.search(data) for _, data in eager):
         return []
     code, _ = _run(eager, lazy, False, [f"-arch={target.virtual}", "-opt=0"], f"{name} for {target}")
     return [symbol.name for symbol in ptx.symbols(Binary("ptx", code)) if symbol.kind == "kernel"]

@@ -6,7 +6,7 @@ from numba import cuda
 
 import numba_archtarget as nat
 from numba_archtarget.runtime.arrays import ArrayView
-from numba_archtarget.tuning import _problem, trials
+from numba_archtarget.tuning import _problem
 
 SIZE = 1 << 16
 
@@ -64,7 +64,7 @@ def test_shapes_types_and_integers_make_a_problem_and_floats_do_not():
 def test_the_memory_that_is_saved_spans_strided_and_reversed_views():
     whole = ArrayView(1000, (10, 10), (40, 4), ArrayView.of(np.zeros(1, np.int32)).element)
     views = [whole, (whole.with_layout((3, 2), (-80, 8)), 5), whole.with_layout((0, 2), (8, 4)), np.zeros(3)]
-    assert list(trials._spans(views)) == [(1000, 400), (840, 172)]
+    assert list(timing._spans(views)) == [(1000, 400), (840, 172)]
 
 
 @pytest.mark.gpu

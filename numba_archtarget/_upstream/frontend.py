@@ -30,6 +30,7 @@ def compiling(compile_: Compile) -> Iterator[None]:
         import_array_support()
         if current_compile.get() is None:
             undo.enter_context(folding.enabled())
+            undo.callback(cuda_target.target_context._get_constants._cache.clear)  # it would keep each callee's type
             for name, route in _ROUTES.items():
                 undo.enter_context(replaced(CUDADispatcher, name, route))
             for replacement in mends.REPLACEMENTS:

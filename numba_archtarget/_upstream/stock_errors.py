@@ -4,6 +4,7 @@ import contextlib
 import functools
 import pickle
 from collections.abc import Iterator
+from typing import Any
 
 from cuda.core._utils import cuda_utils
 from numba.cuda.cudadrv.driver import LinkerError
@@ -25,12 +26,13 @@ def as_stock_raises() -> Iterator[None]:
     try:
         yield
     except Error as error:
-        error.__class__ = _joined(type(error))
+        ours: Any = type(error)
+        error.__class__ = _joined(ours)
         raise
 
 
 @functools.cache
-def _joined(ours: type[Error]) -> type[Error]:
+def _joined(ours: Any) -> type[Error]:
     stock = [theirs for kind, theirs in _STOCK_KINDS.items() if issubclass(ours, kind) and not issubclass(ours, theirs)]
 
     def reduce(error: Error) -> tuple:  # no other process has this class

@@ -39,7 +39,7 @@ def closure(function: FunctionType) -> dict[str, Any]:
     return values
 
 
-def reads(function: FunctionType) -> dict[str, Any]:
+def reads(function: Any) -> dict[str, Any]:
     """The globals, closure values and imports that `function` reads, by the dotted names that it uses.
 
     A module stands in the result only where the code uses it whole. For `settings.tiles.ROWS` it is just that value.
@@ -51,7 +51,7 @@ def reads(function: FunctionType) -> dict[str, Any]:
         for at, step in enumerate(steps):
             name = step.argval
             if step.opname in _GLOBAL_LOADS:
-                value = function.__globals__.get(name, function.__builtins__.get(name, UNBOUND))  # type: ignore[attr-defined]
+                value = function.__globals__.get(name, function.__builtins__.get(name, UNBOUND))
                 name = f"global {name}" if name in enclosed else name
             elif step.opcode in dis.hasfree and step.opname.endswith("DEREF") and name in enclosed:
                 value = enclosed[name]

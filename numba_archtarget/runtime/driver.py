@@ -61,6 +61,12 @@ def current_context() -> int:
     return int(call(cu.cuCtxGetId, 0))
 
 
+def lend_context() -> Callable[[], None]:
+    """A function that makes this thread's context current in the thread that calls it."""
+    current_context()
+    return functools.partial(call, cu.cuCtxSetCurrent, call(cu.cuCtxGetCurrent))
+
+
 @functools.cache
 def entry_point(name: str) -> Any:
     """A driver function for the hot paths. It converts nothing: pass ctypes objects, and check the status."""

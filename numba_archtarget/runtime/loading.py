@@ -1,5 +1,6 @@
 """A kernel in one context, from its load until the context is reset or nothing can launch it any more."""
 
+import contextlib
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
@@ -10,14 +11,14 @@ from cuda.core import ObjectCode
 from .._upstream.driver import CUDAError, modules_of_current_context
 from ..compiled import CompiledKernel
 from ..errors import LaunchError
-from . import driver
+from . import driver, streams
 from .device import current_device, driver_version
 
 Callback = Callable[[ObjectCode], object]
 
 # Modules of contexts that Numba does not manage.
 _foreign_modules: dict[object, "_Module"] = {}
-# Unloading waits for the GPU, which the garbage collector must not do in passing, so it is left to the next load.
+# Unloading waits for the GPU, which the garbage collector must not do in passing, so it is left to a launch.
 _abandoned: list[tuple[MutableMapping[Any, Any], object]] = []
 
 
@@ -32,9 +33,6 @@ class Function:
     """A kernel loaded into the current context. `context` is that context's ID, and None once it is unloaded."""
 
     def __init__(self, compiled: CompiledKernel, cubin: bytes, teardown: Sequence[Callback] = ()) -> None:
-        while _abandoned:
-            table, key = _abandoned.pop()
-            table.pop(key, None)
         self.compiled, self.device = compiled, current_device()
         self.context: int | None = driver.current_context()
         module = _Module(ObjectCode.from_cubin(cubin))
@@ -78,6 +76,15 @@ class Function:
         return driver.call(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor, self.handle, threads, dynamic_bytes)
 
 
+def unload_abandoned(stream: int) -> None:
+    """Unload what nothing can launch any more, unless the wait for the GPU would break a graph's capture."""
+    if _abandoned and not streams.is_capturing(stream):
+        with contextlib.suppress(IndexError):  # ends the loop, also where another thread takes the last
+            while True:
+                table, key = _abandoned.pop()
+                table.pop(key, None)
+
+
 def _in_primary_context(device: int) -> bool:
     _, active = driver.call(cu.cuDevicePrimaryCtxGetState, device)
     if not active:  # retaining it would create it
@@ -96,3 +103,4 @@ def _unload(reference: "weakref.ref[Function]", code: ObjectCode, teardown: Sequ
         function.context = None
     for callback in teardown:
         callback(code)
+    cu.cuLibraryUnload(int(code.handle))  # cuda-core leaves that to its users. It fails only in a lost context.

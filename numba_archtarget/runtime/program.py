@@ -12,7 +12,7 @@ from ..errors import LaunchError
 from . import arguments, driver, images, nrt, reports, shapes, streams
 from .device import current_device
 from .images import Image
-from .loading import Callback, Function
+from .loading import Callback, Function, unload_abandoned
 from .packing import ArgumentError, Packing
 
 _loading = threading.RLock()  # a setup callback may launch a kernel of its own
@@ -101,6 +101,7 @@ class Program:
 
     def run(self, function: Function, config: tuple[bytes, bytes], args: Sequence[Any], stream: int) -> Packing:
         """Launch with arguments that `arguments.resolve` has prepared."""
+        unload_abandoned(stream)
         packing = self.pack(args, stream, function.device.index)
         data = ctypes.create_string_buffer(bytes(packing.data))
         start = ctypes.addressof(data)

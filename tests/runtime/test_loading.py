@@ -117,6 +117,37 @@ def test_a_kernel_that_is_gone_is_unloaded():
 
 
 @pytest.mark.gpu
+def test_unloading_lets_the_last_launch_end_and_frees_the_modules_memory():
+    source = """
+        __device__ char room[64 << 20];
+        extern "C" __device__ char* slowly() {
+            for (long long start = clock64(); clock64() - start < 2000000000;) {}
+            return room + (60 << 20);
+        }
+    """
+    slowly = cuda.declare_device("slowly", "uint64()", link=cuda.CUSource(source), abi="c")
+
+    def where(out):
+        out[0] = slowly()
+
+    def is_allocated(address):
+        return not cu.cuPointerGetAttribute(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, int(address))[0]
+
+    kernel, out, other = nat.jit(where), cuda.device_array(1, np.uint64), nat.jit(add_to)
+    other[1, 1](out, 0, np.uint64(0))
+    kernel[1, 1](out)
+    address = out[0]
+    assert is_allocated(address)
+    out[0] = 0
+    kernel[1, 1](out)
+    del kernel
+    for _ in range(3):
+        gc.collect()
+    other[1, 1](out, np.int32(0), np.uint64(0))
+    assert out[0] == address and not is_allocated(address)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("reset", ["cuda.close()", "cuda.current_context().reset()"])
 def test_a_kernel_outlives_its_context(reset, tmp_path):
     script = f"""
