@@ -12,6 +12,7 @@ from pathlib import Path
 
 import cupy
 import numpy as np
+import timing
 import torch
 import triton
 import triton.language as tl
@@ -77,12 +78,9 @@ def microseconds(ways):
 
 
 def rows(times=None):
-    """(work, peer, our microseconds, the peer's) for the table of all benchmarks."""
     times = times or microseconds(contenders())
-    return [
-        ("launch with three PyTorch tensors", "Triton", times["PyTorch tensors"], times["Triton"]),
-        ("launch with the arguments bound once", "CuPy RawKernel", times["bound"], times["RawKernel"]),
-    ]
+    for work, way, peer in [("a launch", "PyTorch tensors", "Triton"), ("a bound launch", "bound", "RawKernel")]:
+        yield timing.Row(f"host time of {work}", "three PyTorch tensors", peer, times[way], times[peer], "µs")
 
 
 def growth():
@@ -110,7 +108,6 @@ if __name__ == "__main__":
     measured = microseconds(contenders())
     for way, taken in measured.items():
         print(f"  {way:24}{taken:7.2f}")
-    for work, peer, mine, theirs in rows(measured):
-        print(f"{work}: {mine / theirs:.2f} of {peer}'s time")
+    timing.show(rows(measured))
     gained_bytes, gained_modules = growth()
     print(f"{MANY_LAUNCHES:,} launches: {gained_bytes / 1024:.0f} KiB and {gained_modules} modules more")

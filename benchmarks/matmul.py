@@ -2,11 +2,13 @@
 
 import functools
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import timing
 import torch
@@ -33,8 +35,9 @@ SHAPES = [
     (4000, 5000, 3000),
 ]
 FP8_SHAPES = SHAPES[2:6]
-EPILOGUE_SHAPES = [SHAPES[2], SHAPES[4], SHAPES[7]]
+EPILOGUE_SHAPES = SHAPES[2:8]
 CHECKED_ROWS = 512
+CUBLAS = {"cuBLAS": lambda a, b, out: torch.matmul(a, b, out=out)}
 
 
 @nat.jit(device=True)
@@ -63,21 +66,28 @@ def race(work, shape, dtype, ours, *peer_groups, finish=lambda exact: exact, tol
     times, teraflop = timing.seconds(contenders, sets), 2e-12 * shape[0] * shape[1] * shape[2]
     for number, group in enumerate(peer_groups):
         peer, name = min(group, key=times.get), " x ".join(map(str, shape))
-        label = f"{work}, second peer" if number else work
+        label = f"{work}, beside Triton" if number else work
         yield timing.Row(label, name, peer, teraflop / times["ours"], teraflop / times[peer], "TFLOP/s")
 
 
 def plain_rows():
-    cublas = {"cuBLAS": lambda a, b, out: torch.matmul(a, b, out=out)}
     triton = {
         f"Triton {config[0]} x {config[1]}": functools.partial(triton_matmul.matmul, config=config)
         for config in triton_matmul.CONFIGS
     }
     for shape in SHAPES:
         fitting = dict(list(triton.items())[: 2 if shape[0] * shape[1] > 2048**2 else None])
-        yield from race("matmul bf16", shape, torch.bfloat16, matmul, cublas, fitting)
+        yield from race("matmul bf16", shape, torch.bfloat16, matmul, CUBLAS, fitting)
     for shape in SHAPES:
-        yield from race("matmul fp16", shape, torch.float16, matmul, cublas)
+        yield from race("matmul fp16", shape, torch.float16, matmul, CUBLAS)
+
+
+def drawn_rows(count=16):
+    """M from 256, and N and K from 1024, to 8192. The rule that chooses tiles was fitted to none of these."""
+    draw = random.Random(0).uniform
+    for _ in range(count):
+        shape = tuple(64 * round(2 ** draw(lowest, 7)) for lowest in (2, 4, 4))
+        yield from race("matmul bf16, random shapes", shape, torch.bfloat16, matmul, CUBLAS)
 
 
 def fp8_rows(fast):
@@ -107,17 +117,16 @@ def host_row(calls=300):
     """The matrices are small, so the GPU keeps up and only the host is timed."""
     a, b, out = operands(256, 256, 256, torch.bfloat16)
 
-    def rate(function):
+    def microseconds(function):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             function(a, b, out=out)
-        return calls / (time.perf_counter() - start) / 1e3
+        return (time.perf_counter() - start) / calls * 1e6
 
-    rounds = [(rate(matmul), rate(torch.matmul)) for _ in range(timing.ROUNDS + 1)][1:]
-    return timing.Row(
-        "matmul, host", "one call", "torch.matmul", *map(statistics.median, zip(*rounds, strict=True)), "calls/ms"
-    )
+    rounds = [(microseconds(matmul), microseconds(torch.matmul)) for _ in range(timing.ROUNDS + 1)][1:]
+    times = map(statistics.median, zip(*rounds, strict=True))
+    return timing.Row("host time of a matmul", "256 x 256 x 256", "torch.matmul", *times, "µs")
 
 
 def first_call(whose):
@@ -130,18 +139,21 @@ def first_call(whose):
     print(time.perf_counter() - start)
 
 
-def compile_row():
-    with tempfile.TemporaryDirectory() as empty:
-        caches = {"NUMBA_ARCHTARGET_CACHE_DIR": f"{empty}/ours", "TRITON_CACHE_DIR": f"{empty}/triton"}
-        commands = ([sys.executable, __file__, whose] for whose in ("ours", "triton"))
-        seconds = [float(subprocess.check_output(command, env=os.environ | caches)) for command in commands]
-    return timing.Row(
-        "matmul, first compile", "one configuration", "Triton", *(1 / each for each in seconds), "compiles/s"
-    )
+def compile_row(rounds=3):
+    def seconds(whose):
+        with tempfile.TemporaryDirectory() as empty:
+            caches = dict.fromkeys(["NUMBA_ARCHTARGET_CACHE_DIR", "TRITON_CACHE_DIR"], empty)
+            return float(subprocess.check_output([sys.executable, __file__, whose], env=os.environ | caches))
+
+    with ThreadPoolExecutor(max(1, os.cpu_count() // 2)) as pool:
+        times = list(pool.map(seconds, ["ours", "triton"] * rounds))
+    medians = statistics.median(times[::2]), statistics.median(times[1::2])
+    return timing.Row("first compile of a matmul", "4096 x 4096 x 4096", "Triton", *medians, "s")
 
 
 def rows():
     yield from plain_rows()
+    yield from drawn_rows()
     yield from fp8_rows(fast=True)
     yield from fp8_rows(fast=False)
     for shape in EPILOGUE_SHAPES:

@@ -11,7 +11,7 @@ ROUNDS = 9
 
 
 class Row(NamedTuple):
-    """One line of a table. `ours` and `theirs` are rates in `unit`."""
+    """One line of a table. `ours` and `theirs` are rates or times in `unit`."""
 
     work: str
     shape: str
@@ -23,6 +23,10 @@ class Row(NamedTuple):
     @property
     def ratio(self) -> float:
         return self.ours / self.theirs
+
+    @property
+    def is_time(self) -> bool:
+        return not self.unit.endswith("/s")
 
 
 def rotation(make: Callable[[], Sequence[torch.Tensor]]) -> list[Sequence[torch.Tensor]]:
@@ -68,12 +72,12 @@ def check(result: torch.Tensor, exact: torch.Tensor, tolerance: float) -> None:
         raise SystemExit(f"The result is wrong: its relative error is {error:.2e}, over {tolerance:.0e}.")
 
 
-def show(rows: Iterable[Row]) -> None:
-    """Prints the rows as a Markdown table, each as soon as it is measured, and their geometric mean."""
+def show(rows: Iterable[Row]) -> list[Row]:
+    """Prints the rows as a Markdown table, each as soon as it is measured, and returns them."""
     print("| work | shape | ours | peer | ratio |\n| --- | --- | --- | --- | --- |")
-    ratios = []
+    shown = []
     for row in rows:
-        rates = f"{row.ours:.4g} {row.unit} | {row.theirs:.4g} ({row.peer})"
-        print(f"| {row.work} | {row.shape} | {rates} | {row.ratio:.3f} |", flush=True)
-        ratios.append(row.ratio)
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.3f}, lowest {min(ratios):.3f}.")
+        figures = f"{row.ours:.4g} {row.unit} | {row.theirs:.4g} ({row.peer})"
+        print(f"| {row.work} | {row.shape} | {figures} | {row.ratio:.3f} |", flush=True)
+        shown.append(row)
+    return shown

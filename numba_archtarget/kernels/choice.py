@@ -6,17 +6,16 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .tiling import ROW_BYTES, Config
+from .tiling import MIN_STAGES, Config
 
-_MIN_STAGES = 4
 # The rows of a tile, its consumers, and its widths. Each width that is used costs a compile.
 _TILES = (
     (128, 2, (32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)),
     (64, 1, (32, 64, 96, 128, 192)),
-    (256, 2, (128, 144, 160)),
-    (192, 3, (128,)),
+    (256, 2, (128, 144, 160, 176)),
+    (192, 3, (64, 96, 128, 160, 192)),
 )
-_SHARINGS = ({}, {"cluster_rows": 2}, {"cluster_columns": 2}, *({"splits": count} for count in (2, 3, 4, 6, 8)))
+_CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), *((1, 1, splits) for splits in (2, 3, 4, 6, 8)))
 _FREE_REGISTERS = {1: 192, 2: 192, 3: 128}  # of a consumer's thread, for results, by the number of consumers
 
 
@@ -38,20 +37,27 @@ class Problem(NamedTuple):
 class Costs(NamedTuple):
     """In cycles of a multiprocessor, fitted to timings on an H100. A row is 128 B of a tile."""
 
-    step: float = 250  # the least that a step along K takes
-    row_in: float = 1.8  # a row's arrival in shared memory
-    row_outside: float = 5  # more for one that TMA fills with zeros
-    row_from_l2: float = 0.018  # of the bandwidth that all share
-    off_line: float = 1.8  # the factor on that for rows which straddle two lines
-    byte_from_memory: float = 5e-4
-    stored: float = 0.04  # an element of the result
-    narrow_box: float = 60  # more for each box of it
-    epilogue: float = 0.05
-    gathered: float = 0.1  # an element that another block has added up
-    split: float = 500
-    promotion: float = 60  # a step's sums, with two consumers
-    sharpness: float = 6  # how nearly the slowest unit alone sets the pace
-    idle_gain: float = 0.2  # the share of idle multiprocessors' time that a higher clock wins back
+    step: float = 290  # the least that a step along K takes
+    row_shared: float = 0.75  # a row's way into or out of shared memory
+    row_issued: float = 1  # one that this block asks for
+    row_filled: float = 3.1  # one beyond the edge, which TMA fills with zeros
+    # These three take from what all multiprocessors share.
+    row_from_l2: float = 0.02
+    row_outside: float = 0.042
+    byte_from_memory: float = 0.00054
+    asked_again: float = 0.66  # the share of its cost that a row keeps when neighbours ask for it together
+    off_line: float = 1.8  # the factor for rows that straddle two lines
+    stored: float = 0.1  # an element of a consumer's result
+    box: float = 210  # more for each box of it
+    epilogue: float = 0.15  # an element
+    gathered: float = 0.21  # an element that another block has added up
+    split: float = 800
+    cluster: float = 1100
+    first_row: float = 3  # of the first stage
+    promotion: float = 19  # a step's sums, with two consumers
+    sharpness: float = 4.3  # how nearly the slowest unit alone sets the pace
+    memory_sharpness: float = 3.1
+    idle_gain: float = 0.077  # the share of idle multiprocessors' time that a higher clock wins back
 
 
 COSTS = Costs()
@@ -63,57 +69,70 @@ def choose(problem: Problem, sm_count: int, shared_bytes: int) -> Config:
 
 
 def candidates(problem: Problem, sm_count: int, shared_bytes: int) -> Iterator[Config]:
-    for (rows, consumers, widths), sharing, turns in itertools.product(_TILES, _SHARINGS, (False, True)):
+    for (rows, consumers, widths), cluster, turns in itertools.product(_TILES, _CLUSTERS, (False, True)):
         for columns in widths:
-            config = Config(rows, columns, consumers, turns, **sharing)
+            config = Config(rows, columns, consumers, turns, *cluster)
             several = problem.batch * math.prod(config.tiles(problem.m, problem.n)) > config.clusters_at_once(sm_count)
             sums = config.consumer_rows * columns // 128
             spare = _FREE_REGISTERS[consumers] - sums * (1 + problem.promote)
             if (
                 spare < 0
-                or (consumers == 3 and not problem.promote)
                 or (columns % 64 and not problem.b_k_major)
-                or (turns and not (several and problem.has_epilogue and consumers == 2))
-                or (config.splits > 1 and (several or config.splits < consumers))
+                or (turns and not (several and problem.has_epilogue and spare > 0))
+                or (config.splits > 1 and several)
+                or config.faults()
             ):
                 continue
             defers = (
                 several and columns > 64 and not (turns or problem.promote) and sums * problem.out_itemsize <= 4 * spare
             )
             config = config._replace(defers=defers).fitted(problem.itemsize, problem.out_itemsize, shared_bytes)
-            if config.stages >= _MIN_STAGES:
+            if config.stages >= MIN_STAGES:
                 yield config
 
 
 def cycles(config: Config, problem: Problem, sm_count: int, costs: Costs = COSTS) -> float:
-    def slowest(*times: float) -> float:
-        return sum(time**costs.sharpness for time in times) ** (1 / costs.sharpness)
-
     batch, m, n, k = problem[:4]
-    rows, columns = config.rows, config.columns
-    (down, across), at_once = config.tiles(m, n), config.clusters_at_once(sm_count)
-    count = batch * down * across
-    waves, busy = -(-count // at_once), min(count, at_once) * config.blocks
-
-    rows_outside = min(rows, -m % (rows * config.cluster_rows)) / min(waves, down)
-    columns_outside = min(columns, -n % (columns * config.cluster_columns)) / min(waves, across)
-    arriving = costs.row_in * (rows + columns) + costs.row_outside * max(rows_outside, columns_outside)
-    fetched = busy * (rows / config.cluster_columns + columns / config.cluster_rows)
-    multiplying = rows * columns * ROW_BYTES / 4096 + costs.promotion * (problem.promote and config.consumers < 3)
-    step = slowest(
-        multiplying, costs.step, arriving, costs.row_from_l2 * fetched * (problem.on_lines or costs.off_line)
-    )
-
-    storing = costs.stored * rows * columns + costs.narrow_box * columns / config.store_columns
-    finishing = costs.epilogue * rows * columns * problem.has_epilogue
-    products = max(1, -(-k // (config.depth * config.splits))) * step
-    if config.turns:
-        each_tile = max(products, storing + finishing)
-    else:
-        each_tile = finishing + (max(products, storing) if config.defers else products + storing)
-    total = each_tile * (waves - costs.idle_gain * (waves - count / at_once) * (waves > 1))
-    total += storing * (config.turns or config.defers) + finishing * config.turns
-    if config.splits > 1:
-        total += costs.split + costs.gathered * (config.splits - 1) * config.consumer_rows * columns
+    count, at_once = batch * math.prod(config.tiles(m, n)), config.clusters_at_once(sm_count)
+    waves, own = -(-count // at_once), config.consumer_rows * config.columns
+    products = max(1, -(-k // (config.depth * config.splits))) * _step_cycles(config, problem, sm_count, costs)
+    storing = costs.stored * own + costs.box * own / (64 * config.store_columns)
+    ending = storing + costs.epilogue * config.rows * config.columns * problem.has_epilogue
+    hidden = ending if config.turns else storing * config.defers
+    later_tiles = (waves - 1 - costs.idle_gain * (waves - count / at_once)) * (waves > 1)
+    working = products + later_tiles * (max(products, hidden) + ending - hidden)
     moved = batch * ((m + n) * k * problem.itemsize + m * n * problem.out_itemsize)
-    return slowest(total, costs.byte_from_memory * moved)
+    starting = costs.first_row * (config.rows + config.columns) + costs.cluster * (config.blocks > 1)
+    gathering = (costs.split + costs.gathered * (config.splits - 1) * own) * (config.splits > 1)
+    return starting + _slowest(costs.memory_sharpness, working, costs.byte_from_memory * moved) + gathering + ending
+
+
+def _step_cycles(config: Config, problem: Problem, sm_count: int, costs: Costs) -> float:
+    rows, columns, (down, across) = config.rows, config.columns, config.tiles(problem.m, problem.n)
+    multiplying = rows * columns / 32 + costs.promotion * (problem.promote and config.consumers < 3)
+    in_shared = costs.row_shared * (2 * rows + columns * (1 + rows // 64))
+
+    of_a, of_b = rows / config.cluster_columns, columns / config.cluster_rows
+    inside_a = of_a * problem.m / (down * rows * config.cluster_rows)
+    inside_b = of_b * problem.n / (across * columns * config.cluster_columns)
+    common, apart, neighbours = (inside_a, inside_b, across) if config.by_rows else (inside_b, inside_a, down)
+    if neighbours == 1:
+        common, apart, neighbours = apart, common, down * across
+    together = costs.asked_again + (1 - costs.asked_again) / min(neighbours, config.band(sm_count))
+    straddling = 1 if problem.on_lines else costs.off_line
+    busy = min(problem.batch * down * across, config.clusters_at_once(sm_count)) * config.blocks
+    fetching = busy * costs.row_from_l2 * straddling * (apart + common * together)
+    filling = busy * costs.row_outside * (of_a - inside_a + of_b - inside_b)
+    # One wave waits for the block at the edge. Over several, the edges spread out.
+    waves = -(-problem.batch * down * across * config.blocks // busy)
+    at_edge = max(
+        min(rows, -problem.m % (rows * config.cluster_rows)) / config.cluster_columns / min(waves, down),
+        min(columns, -problem.n % (columns * config.cluster_columns)) / config.cluster_rows / min(waves, across),
+    )
+    issuing = costs.row_issued * straddling * (of_a + of_b) + costs.row_filled * at_edge
+    return _slowest(costs.sharpness, multiplying, costs.step, in_shared, issuing, fetching, filling)
+
+
+def _slowest(sharpness: float, *times: float) -> float:
+    """A maximum that the runners-up raise a little, since units which work side by side hold each other up."""
+    return sum(time**sharpness for time in times) ** (1 / sharpness)

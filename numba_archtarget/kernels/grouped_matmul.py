@@ -184,7 +184,7 @@ def launch(
 
 
 def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any = None, *, stream: Any = None) -> Any:
-    """`out[start:end] = a[start:end] @ b[g]` for each group g, which ends at `offsets[g]` and starts where the last did.
+    """`out[start:end] = a[start:end] @ b[g]` for each group g, which runs from the last one's end to `offsets[g]`.
 
     `a` is (M, K) and `b` is (groups, K, N), stored by rows or by columns, both bfloat16 or both float16. `offsets`
     holds int32 or int64 on the GPU, as `offs` of PyTorch's `grouped_mm` does. A group may have any size, also 0.

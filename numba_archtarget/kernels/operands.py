@@ -115,7 +115,7 @@ def require_writable(out: nat.ArrayView, shape: tuple[int, ...], **inputs: nat.A
 
 
 def empty(like: Any, shape: Sequence[int], dtype: str, stream: Any = None) -> Any:
-    """A new array of PyTorch or CuPy if `like` is or views one, else of Numba. Its rows are padded where TMA needs that."""
+    """A new array of PyTorch or CuPy if `like` is or views one, else of Numba, with rows padded for TMA."""
     step = ALIGNMENT // (1 if dtype.startswith("float8") else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize)
     padded = (*shape[:-1], -(-shape[-1] // step) * step)
     owner = like.owner if isinstance(like, nat.ArrayView) else like

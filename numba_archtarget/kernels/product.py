@@ -71,7 +71,9 @@ def matmul(
     plan_key = a_layout, b_layout, c_layout, misalignment, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
     plan = _plans.get(plan_key)
     if plan is None or plan.device is not nat.current_device():
-        plan = _remember(_plans, plan_key, _plan(*map(nat.ArrayView.of, (a, b, c)), *options))
+        plan = _remember(
+            _plans, plan_key, _plan(nat.ArrayView.of(a), nat.ArrayView.of(b), nat.ArrayView.of(c), *options)
+        )
     a_bytes, b_bytes, c_bytes = plan.spans
     if -c_bytes < c_address - a_address < a_bytes or -c_bytes < c_address - b_address < b_bytes:
         result = nat.ArrayView.of(c)  # the ranges meet, so see whether elements do

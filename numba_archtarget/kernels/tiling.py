@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 ROW_BYTES = 128  # of a tile along K: the widest swizzle
 _BARRIER_ROOM = 256
-_MAX_STAGES = 12
+MIN_STAGES, _MAX_STAGES = 4, 12
 
 
 class Config(NamedTuple):
@@ -64,6 +64,22 @@ class Config(NamedTuple):
         """Of a deferred tile, those that leave first: half of its boxes."""
         return self.columns // self.store_columns // 2 * self.store_columns
 
+    def faults(self) -> list[str]:
+        """The rules that it breaks, on which the kernel would hang or be wrong."""
+        ways_to_share = self.cluster_rows, self.cluster_columns, self.splits
+        rules = {
+            "a block has 1 to 3 consumers": 1 <= self.consumers <= 3,
+            "rows are a multiple of 64 for each consumer, and columns of 16": not (
+                self.rows % (64 * max(1, self.team)) or self.columns % 16
+            ),
+            "a cluster is 2 blocks in one direction, or up to 8 splits": min(ways_to_share) >= 1
+            and self.blocks == max(ways_to_share) <= (8 if self.splits > 1 else 2),
+            "there is a split for each consumer": self.splits == 1 or self.splits >= self.consumers,
+            "two consumers take turns": self.consumers == 2 or not self.turns,
+            "turns, splits and deferring exclude each other": self.turns + self.defers + (self.splits > 1) <= 1,
+        }
+        return [rule for rule, holds in rules.items() if not holds]
+
     def tiles(self, m: int, n: int) -> tuple[int, int]:
         """The clusters' tiles down and across one matrix."""
         return -(-m // (self.rows * self.cluster_rows)), -(-n // (self.columns * self.cluster_columns))
@@ -84,6 +100,8 @@ class Config(NamedTuple):
         stage_bytes = (self.rows + self.columns) * ROW_BYTES
         room = shared_bytes - _BARRIER_ROOM - (self.splits - 1) * self.consumer_rows * self.columns * 4
         boxes = self.consumer_rows // 64 * self.columns // store_columns
-        stages = self.stages or min((room - min(2, boxes) * slot_bytes) // stage_bytes, _MAX_STAGES)
+        # Two boxes let one be written while the other leaves, but a fourth stage is worth more.
+        with_two, with_one = ((room - count * slot_bytes) // stage_bytes for count in (min(2, boxes), 1))
+        stages = self.stages or min(max(with_two, min(with_one, MIN_STAGES)), _MAX_STAGES)
         slots = min((room - stages * stage_bytes) // slot_bytes, boxes)
         return self._replace(depth=ROW_BYTES // itemsize, stages=stages, store_columns=store_columns, slots=slots)

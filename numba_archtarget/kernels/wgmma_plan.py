@@ -12,8 +12,6 @@ from .operands import OperandError
 from .tiling import ROW_BYTES, Config
 from .wgmma_matmul import Form, product
 
-KNOBS = {"promotion": 128, "band": 0}
-
 
 @functools.cache
 def kernel_for(config: Config) -> Any:
@@ -35,7 +33,18 @@ def boxes(config: Config, form: Form) -> tuple[tuple[int, int, int], ...]:
 def _map(view: nat.ArrayView, box: tuple[int, ...]) -> nat.TensorMap:
     """A batch that repeats one matrix has one. A map cannot be empty, so with K = 0 it has one element."""
     shape = (view.shape[0] if view.strides[0] else 1, *view.shape[1:]) if all(view.shape) else (1, 1, 1)
-    return nat.TensorMap(view.with_layout(shape, view.strides), box, l2_promotion=KNOBS["promotion"])
+    return nat.TensorMap(view.with_layout(shape, view.strides), box)
+
+
+def _checked(config: Any, problem: choice.Problem, shared_bytes: int) -> Config:
+    if not isinstance(config, Config):
+        raise OperandError(f"On Hopper, `config` is a kernels.tiling.Config, not {config!r}.")
+    if faults := config.faults():
+        raise OperandError(f"{config} breaks the rules that {', and that '.join(faults)}.")
+    config = config.fitted(problem.itemsize, problem.out_itemsize, shared_bytes)
+    if config.stages < 2 or config.slots < 1:
+        raise OperandError(f"Shared memory does not hold two stages of {config} and a box of the result.")
+    return config
 
 
 def plan(
@@ -51,15 +60,17 @@ def plan(
     batch, m, n = c.shape
     on_lines = not (a.strides[1] | b.strides[1]) % ROW_BYTES
     problem = choice.Problem(batch, m, n, k, a.itemsize, c.itemsize, b_k_major, on_lines, promote, has_epilogue)
-    config = config or choice.choose(problem, device.sm_count, device.max_shared_bytes)
-    config = config.fitted(a.itemsize, c.itemsize, device.max_shared_bytes)
+    if config is None:
+        config = choice.choose(problem, device.sm_count, device.max_shared_bytes)
+    else:
+        config = _checked(config, problem, device.max_shared_bytes)
     down, across = config.tiles(m, n)
     ragged = bool(m % (config.rows * config.cluster_rows) or n % (config.columns * config.cluster_columns))
     form = Form(a_k_major, b_k_major, promote, ragged and has_epilogue, swapped and has_epilogue)
     a_map, b_map, c_map = map(_map, (a, b, c), boxes(config, form))
     count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits)))
     first_step = int(k == 0)  # then the only step lies beyond the maps, and adds zeros
-    band = KNOBS["band"] or config.band(device.sm_count)
+    band = config.band(device.sm_count)
     sizes = m, n, down, across, band, count, first_step, steps, int(a.strides[0] > 0), int(b.strides[0] > 0)
     clusters = count if config.splits > 1 else min(count, config.clusters_at_once(device.sm_count))
     configure = functools.partial(

@@ -124,7 +124,8 @@ def test_each_layout(orders):
         Config(128, 192, defers=True),
         Config(256, 128, cluster_columns=2),
         Config(128, 192, turns=True, cluster_rows=2),
-        Config(192, 128, 3),
+        Config(192, 128, 3, defers=True),
+        Config(192, 192, 3, cluster_rows=2),
         Config(128, 64, splits=2),
         Config(64, 64, 1, splits=4),
     ],
@@ -205,3 +206,19 @@ def test_pytorch_on_its_own_stream_and_in_a_graph():
     del late
     gc.collect()
     assert kept() is None
+
+
+@hopper
+@pytest.mark.parametrize("config", [(128, 128), Config(192, 64, 3, splits=2), Config(128, 256, splits=4)], ids=str)
+def test_a_tiling_that_would_hang_is_refused(config):
+    with pytest.raises(OperandError, match="Config"):
+        assert_right((64, 64), (64, 64), config=config)
+
+
+@hopper
+@pytest.mark.parametrize("seed", range(8))
+def test_whatever_the_rule_chooses_is_right(seed):
+    random = np.random.default_rng(seed)
+    m, n, k = (8 * int(2 ** random.uniform(3, 9)) for _ in "mnk")
+    orders = [[None, BY_COLUMNS][random.integers(2)] for _ in "abc"]
+    assert_right((m, k), (k, n), ("float16", "float16", ["float16", "float32"][seed % 2]), orders)
