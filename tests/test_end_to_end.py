@@ -1,5 +1,6 @@
 """Unchanged `@cuda.jit` programs on a GPU, under `install()`."""
 
+import os
 import shutil
 
 import numpy as np
@@ -151,6 +152,7 @@ def test_a_kernel_prints(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="the profiler needs the GPU to itself: pass -n0")
 def test_nsight_compute_shows_the_kernels_name_and_its_python(tmp_path):
     script = """
         import numpy as np

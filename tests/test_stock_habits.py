@@ -6,7 +6,6 @@ import pytest
 from cuda.core._utils.cuda_utils import NVRTCError
 from numba import cuda
 from numba.cuda import types
-from numba.cuda.core import config
 from numba.cuda.core.errors import NumbaInvalidConfigWarning, TypingError
 from numba.cuda.cudadrv.driver import LinkerError
 

@@ -5,6 +5,7 @@ import pytest
 from numba import cuda
 
 import numba_archtarget as nat
+from numba_archtarget.runtime import timing
 from numba_archtarget.runtime.arrays import ArrayView
 from numba_archtarget.tuning import _problem
 

@@ -17,16 +17,19 @@ _MAX_VALUES = 4
 _MAX_TEXT = 960  # with its NUL
 
 # The operands are the addresses of the pointer to the report, of the claim and of the text, then the line and the
-# values. runtime/ reads this layout. Threads that lose the claim wait for the trap, or theirs would cut it short.
+# values. runtime/ reads this layout. Threads that lose the claim wait up to about 2 s for the report, which their
+# trap would cut short.
 _REPORT = """{
-    .reg .pred p; .reg .b32 word; .reg .b64 report, from, to;
+    .reg .pred p; .reg .b32 word, naps; .reg .b64 report, from, to;
     ld.volatile.global.u64 report, [%0];
     setp.eq.u64 p, report, 0;
     @p bra STOP%=;
     atom.global.exch.b32 word, [%1], 1;
     setp.eq.u32 p, word, 0;
     @p bra WRITE%=;
-    WAIT%=: ld.volatile.u32 word, [report]; setp.eq.u32 p, word, 0; @p bra WAIT%=;
+    mov.u32 naps, 0;
+    WAIT%=: .pragma "nounroll"; nanosleep.u32 100000; add.u32 naps, naps, 1;
+    ld.volatile.u32 word, [report]; setp.eq.u32 p, word, 0; setp.lt.and.u32 p, naps, 20000, p; @p bra WAIT%=;
     bra STOP%=;
     WRITE%=: st.u32 [report+4], %3;
     mov.u32 word, %ctaid.x; st.u32 [report+8], word;

@@ -54,7 +54,9 @@ class Function:
         key = object()
         table[key] = module
         self._module = weakref.proxy(module)
-        weakref.finalize(module, _unload, weakref.ref(self), module.code, teardown)
+        # cuda-core leaves unloading to its users. Finalizers run from the last to the first.
+        weakref.finalize(module, cu.cuLibraryUnload, int(module.code.handle)).atexit = False
+        weakref.finalize(module, _tear_down, weakref.ref(self), module.code, teardown)
         weakref.finalize(self, _abandoned.append, (table, key))
 
     @property
@@ -98,9 +100,8 @@ def _attribute(name: str) -> Any:
     return getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
 
 
-def _unload(reference: "weakref.ref[Function]", code: ObjectCode, teardown: Sequence[Callback]) -> None:
+def _tear_down(reference: "weakref.ref[Function]", code: ObjectCode, teardown: Sequence[Callback]) -> None:
     if function := reference():
         function.context = None
     for callback in teardown:
         callback(code)
-    cu.cuLibraryUnload(int(code.handle))  # cuda-core leaves that to its users. It fails only in a lost context.

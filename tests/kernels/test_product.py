@@ -44,6 +44,7 @@ def test_nothing_spills_or_is_serialised(config, form, dtype, epilogue):
     assert compiled.needs.tile_bytes <= H100_SHARED_BYTES
     assert 4 * compiled.sass.count(", gsb0 ;") <= compiled.sass.count("GMMA.64x") > 0
     assert ("MULTICAST" in compiled.sass) == (config.sharers > 1)
+    assert ("STAS" in compiled.sass) == (config.splits > 1)
 
 
 def arranged(a, b, out, keep_rows=False):

@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -19,7 +20,7 @@ ROOT = HERE.parent.parent
 PYTEST = [
     *["-p", "prepare", "--pyargs", "numba.cuda.tests", "-k", "not managed"],
     *["--import-mode=importlib", "-o", "consider_namespace_packages=true", "--continue-on-collection-errors"],
-    *["-n", "auto", "--dist=loadscope", "-q", "--tb=short"],
+    *["-n", str(max(1, os.cpu_count() // 2)), "--dist=loadscope", "-q", "--tb=short", "-p", "no:cacheprovider"],
 ]
 
 
@@ -42,7 +43,8 @@ def outcomes(side, folder, arguments):
 def main(folder, *arguments):
     folder = Path(folder).resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    stock, installed = (outcomes(side, folder, arguments) for side in ("stock", "installed"))
+    with ThreadPoolExecutor() as pool:  # each run ends in a long test, which the other hides
+        stock, installed = pool.map(lambda side: outcomes(side, folder, arguments), ["stock", "installed"])
     explained = (ROOT / "docs" / "moving-from-stock.md").read_text(encoding="utf-8")
     surprises = 0
     for test, (before, _) in sorted(stock.items()):
