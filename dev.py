@@ -17,9 +17,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 TOOLCHAIN_TESTS = ["tests/toolchain", "tests/test_building.py"]
+FATBIN_12 = "nvidia-nvfatbin-cu12"  # the tests build fatbins, and the `test` extra has CUDA 13's library
 # The Python, the extra and the pins of each set. NumPy 2.5 needs Python 3.12.
 MATRIX = [
-    ("3.11", "cu12", ["numpy==2.4.*", "numba-cuda==0.30.4"]),
+    ("3.11", "cu12", ["numpy==2.4.*", "numba-cuda==0.30.4", FATBIN_12]),
     ("3.12", "cu13", ["numpy==2.5.*", "cuda-toolkit==13.0.*", "nvidia-nvjitlink==13.0.*"]),
     ("3.13", "cu13", ["numpy==2.5.*"]),
 ]
@@ -64,7 +65,7 @@ def lint() -> None:
 
 
 def toolchain_12() -> None:
-    pytest(environment(ROOT / ".venv-cu12", "--editable", ".[cu12,test]"), *TOOLCHAIN_TESTS)
+    pytest(environment(ROOT / ".venv-cu12", "--editable", ".[cu12,test]", FATBIN_12), *TOOLCHAIN_TESTS)
 
 
 def installs() -> None:

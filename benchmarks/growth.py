@@ -42,8 +42,8 @@ def unrolled_kernel(steps):
 
 
 def linking_kernel(inputs):
-    source = 'extern "C" __device__ float f{0}(float x) {{ return x * x + {0}; }}'
-    sources = [cuda.CUSource(source.format(number), f"f{number}.cu") for number in range(inputs)]
+    source = 'extern "C" __device__ float f{0}(float x) {{ return x * {1} + {0}; }}'  # new for each size
+    sources = [cuda.CUSource(source.format(number, inputs), f"f{number}.cu") for number in range(inputs)]
     namespace = {f"f{n}": cuda.declare_device(f"f{n}", "float32(float32)", abi="c") for n in range(inputs)}
     body = "".join(f"    x = f{number}(x)\n" for number in range(inputs))
     exec(f"def kernel(a):\n    x = a[0]\n{body}    a[0] = x", namespace)
