@@ -1,5 +1,6 @@
 """One run of nvJitLink."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -10,6 +11,8 @@ from . import toolkit
 from .binaries.binary import Binary, decode
 from .errors import LinkError
 from .target import Target
+
+_ERROR = re.compile(r"^(?:\w+ +)?(?:error|fatal) *:", re.MULTILINE)
 
 
 class Output(NamedTuple):
@@ -61,6 +64,9 @@ def _linker(inputs: Sequence[Binary], target: Target, options: Sequence[str]) ->
             )
         current = None
         yield handle
+        # Once it has refused an input, nvJitLink may log a later link's errors and still report success.
+        if _ERROR.search(decode(_fetch(handle, "error_log"))):
+            raise Failure(_log(handle))
     except api.nvJitLinkError as cause:
         raise Failure(f"{_log(handle)}\nnvJitLink: {cause}".strip(), current) from None
     finally:

@@ -106,6 +106,9 @@ def test_fully_linked_code_is_refused(make):
         linker.link([CALLER, make(whole)], 90)
 
 
-def test_ptx_from_a_newer_toolkit():
+def test_ptx_from_a_newer_toolkit_is_refused_and_later_faults_still_show():
     with pytest.raises(LinkError, match=r"new\.ptx comes from a newer toolkit"):
         linker.link([CALLER, Binary("ptx", b".version 99.0\n.target sm_90\n.address_size 64\n", "new.ptx")], 90)
+    # That refusal leaves nvJitLink 13.5 reporting success for links that failed.
+    with pytest.raises(LinkError, match="'f' is not defined"):
+        linker.link([CALLER, "__device__ int other() { return 1; }"], 90, lto=False)
