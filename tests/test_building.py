@@ -240,6 +240,19 @@ def test_numbas_own_helpers_are_linked(nrt):
     assert ptx_targets(compiled.ptx) == {"sm_90a"}
 
 
+@pytest.mark.parametrize("target", ["sm_90a", "sm_100f"])
+def test_a_kernel_that_allocates_keeps_its_lines_under_lto(nrt, target):
+    @cuda.jit(device=True, lineinfo=True)
+    def total(values):
+        return values[0] + np.arange(4).sum()
+
+    def kernel(out):
+        out[0] = total(out)
+
+    compiled = nat.compile(kernel, INTS, target=target, lineinfo=True)
+    assert compiled.needs.nrt and "test_building.py" in compiled.ptx
+
+
 def test_a_declaration_that_uses_nrt_gets_it():
     source = '#include <nrt.cuh>\nextern "C" __device__ int grab(long* r) { *r = (long)NRT_Allocate(8); return 0; }'
     grab = cuda.declare_device("grab", "int64()", link=cuda.CUSource(source, nrt=True))

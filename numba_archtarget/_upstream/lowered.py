@@ -88,6 +88,9 @@ class Lowered:
 
     def texts(self) -> list[str]:
         """The modules as NVVM reads them, the function's own first."""
+        for module in self.modules:
+            for function in module.functions:
+                _locate_calls(function)
         return [nvvm.llvm_replace(str(module)).replace(*_DEBUG_VERSION_FLAG) for module in self.modules]
 
 
@@ -116,6 +119,17 @@ def unwrap(function: Any) -> tuple[Callable, dict[str, Any]]:
         cached = getattr(function, "cached", False) or function._cache.cache_path is not None
         return function.py_func, {**function.targetoptions, "cache": cached}
     return getattr(function, "py_func", function), {}
+
+
+def _locate_calls(function: ir.Function) -> None:
+    """Numba gives no line to some calls, such as NRT's for the arguments, and LTO breaks on inlining those."""
+    if "dbg" in function.metadata:
+        instructions = [each for block in function.blocks for each in block.instructions]
+        line = next((each.metadata["dbg"] for each in instructions if "dbg" in each.metadata), None)
+        for each in instructions:
+            line = each.metadata.get("dbg", line)
+            if line is not None and isinstance(each, ir.CallInstr) and "dbg" not in each.metadata:
+                each.set_metadata("dbg", line)
 
 
 def _reachable(root: Any) -> list[Any]:
