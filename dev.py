@@ -72,7 +72,8 @@ def installs() -> None:
     with tempfile.TemporaryDirectory() as name:
         outside = Path(name)
         run(default_environment(), "-m", "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", outside, ".")
-        sources = {"wheel": next(outside.glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
+        git_url = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pip wants a host
+        sources = {"wheel": next(outside.glob("*.whl")).as_uri(), "git": git_url}
         for kind, url in sources.items():
             python = environment(outside / kind, f"numba-archtarget[cu13] @ {url}")
             run(python.with_name("numba-archtarget"), "demo", folder=outside)

@@ -98,8 +98,8 @@ def link(
 def knows(target: Spelling) -> bool:
     """Whether nvJitLink can finish code for this target. It may be newer than NVRTC, and then knows more."""
     target = Target.parse(target)
-    if target in nvrtc.supported_targets() and toolkit.library("nvJitLink").version == nvrtc.version():
-        return True
+    if toolkit.library("nvJitLink").version == nvrtc.version():  # 12.9 may crash when asked about an unknown one
+        return target in nvrtc.supported_targets()
     return _takes_ptx_for(target)
 
 

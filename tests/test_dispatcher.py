@@ -1,6 +1,7 @@
 """`nat.jit` with no GPU."""
 
 import pickle
+import re
 
 import pytest
 from numba import cuda
@@ -23,8 +24,10 @@ def test_every_inspection_shows_the_kernels_target():
     kernel = nat.jit("void(int32[::1])", target="SM_90A")(plain)
     assert isinstance(kernel, CUDADispatcher)
     assert ptx_targets(kernel.inspect_asm(INTS)) == ptx_targets(kernel.inspect_lto_ptx()[INTS]) == {"sm_90a"}
-    assert ptx_targets(kernel.inspect_sass(INTS)) == {"sm_90a"}
-    assert "digraph" in kernel.inspect_sass_cfg(INTS)
+    # A cubin of CUDA 12 names its target in its flags.
+    assert re.search(r"\.target\s+sm_90a|EF_CUDA_ACCELERATORS EF_CUDA_SM90\b", kernel.inspect_sass(INTS))
+    if nat.nvrtc.version() >= (13, 0):  # the wheel's nvdisasm draws no graph of an older cubin
+        assert "digraph" in kernel.inspect_sass_cfg(INTS)
     assert "define void" in kernel.inspect_llvm(INTS)
 
 

@@ -14,6 +14,7 @@ import numba_archtarget as nat
 from numba_archtarget import binaries
 from numba_archtarget.runtime import device
 
+LOWEST = str(nat.supported_targets()[0])
 INTS = (types.int32[::1],)
 twice = cuda.declare_device(
     "twice", "int32(int32)", abi="c", link=cuda.CUSource('extern "C" __device__ int twice(int x) { return 2 * x; }')
@@ -92,7 +93,7 @@ def test_a_numba_cuda_with_other_insides_is_refused(monkeypatch):
 @pytest.mark.usefixtures("installed")
 class TestCompile:
     @pytest.mark.parametrize(
-        ("cc", "expected"), [("9.0a", "sm_90a"), ([9, 0], "sm_90"), ((10, 0, "f"), "sm_100f"), (None, "sm_75")]
+        ("cc", "expected"), [("9.0a", "sm_90a"), ([9, 0], "sm_90"), ((10, 0, "f"), "sm_100f"), (None, LOWEST)]
     )
     def test_every_spelling_compiles_a_callee_with_no_gpu(self, cc, expected):
         ptx, result = compile_ptx(calls_python, INTS, cc=cc)
@@ -121,6 +122,8 @@ class TestCompile:
 
     @pytest.mark.parametrize("options", [{"device": False, "abi": "numba"}, {}], ids=["kernel", "device function"])
     def test_a_cubin(self, options):
+        if not options and nat.nvrtc.version() < (13, 0):
+            pytest.skip("a relocatable cubin needs CUDA 13")
         cubin, _ = cuda.compile(calls_python, INTS, cc="sm_90a", output="cubin", **options)
         assert binaries.targets(binaries.Binary("cubin", cubin)) == ((9, 0, "a"),)
         assert "calls_python" in binaries.disassemble(cubin)

@@ -19,7 +19,17 @@ from toolchain.samples import (
     packed,
 )
 
-from numba_archtarget import CompileError, LinkError, PerformanceWarning, TargetError, binaries, linker, nvrtc, nvvm
+from numba_archtarget import (
+    CompileError,
+    LinkError,
+    PerformanceWarning,
+    Target,
+    TargetError,
+    binaries,
+    linker,
+    nvrtc,
+    nvvm,
+)
 from numba_archtarget.binaries import Binary
 from numba_archtarget.binaries.elf import Elf
 
@@ -264,4 +274,5 @@ def test_a_relocatable_result_links_again():
 
 def test_knows():
     assert linker.knows("sm_90a") and linker._takes_ptx_for(nvrtc.supported_targets()[-1])
-    assert not linker.knows((9, 5))
+    assert not linker.knows((9, 5)) and not linker._takes_ptx_for(Target(9, 5))
+    assert not linker.knows((19, 0))
