@@ -263,7 +263,7 @@ def attention(
     out, out_view = operands.output(out, shape, q_view.dtype, stream, **inputs)
     operands.require_rows(out=out_view)
     if 0 not in shape:
-        operands.hopper_for("attention", **inputs, out=out_view)
+        operands.require_hopper("attention", **inputs, out=out_view)
         launch(q_view, k_view, v_view, out_view, bool(causal), scale, stream)
     return out
 

@@ -91,26 +91,27 @@ def candidates(problem: Problem, sm_count: int, shared_bytes: int) -> Iterator[C
                 yield config
 
 
-def cycles(config: Config, problem: Problem, sm_count: int, costs: Costs = COSTS) -> float:
+def cycles(config: Config, problem: Problem, sm_count: int) -> float:
     batch, m, n, k = problem[:4]
     count, at_once = batch * math.prod(config.tiles(m, n)), config.clusters_at_once(sm_count)
     waves, own = -(-count // at_once), config.consumer_rows * config.columns
-    products = max(1, -(-k // (config.depth * config.splits))) * _step_cycles(config, problem, sm_count, costs)
-    storing = costs.stored * own + costs.box * own / (64 * config.store_columns)
-    ending = storing + costs.epilogue * config.rows * config.columns * problem.has_epilogue
+    step = _step_cycles(config, problem, sm_count, waves, busy=min(count, at_once) * config.blocks)
+    products = max(1, -(-k // (config.depth * config.splits))) * step
+    storing = COSTS.stored * own + COSTS.box * own / (64 * config.store_columns)
+    ending = storing + COSTS.epilogue * config.rows * config.columns * problem.has_epilogue
     hidden = ending if config.turns else storing * config.defers
-    later_tiles = (waves - 1 - costs.idle_gain * (waves - count / at_once)) * (waves > 1)
+    later_tiles = (waves - 1 - COSTS.idle_gain * (waves - count / at_once)) * (waves > 1)
     working = products + later_tiles * (max(products, hidden) + ending - hidden)
     moved = batch * ((m + n) * k * problem.itemsize + m * n * problem.out_itemsize)
-    starting = costs.first_row * (config.rows + config.columns) + costs.cluster * (config.blocks > 1)
-    gathering = (costs.split + costs.gathered * (config.splits - 1) * own) * (config.splits > 1)
-    return starting + _slowest(costs.memory_sharpness, working, costs.byte_from_memory * moved) + gathering + ending
+    starting = COSTS.first_row * (config.rows + config.columns) + COSTS.cluster * (config.blocks > 1)
+    gathering = (COSTS.split + COSTS.gathered * (config.splits - 1) * own) * (config.splits > 1)
+    return starting + _slowest(COSTS.memory_sharpness, working, COSTS.byte_from_memory * moved) + gathering + ending
 
 
-def _step_cycles(config: Config, problem: Problem, sm_count: int, costs: Costs) -> float:
+def _step_cycles(config: Config, problem: Problem, sm_count: int, waves: int, busy: int) -> float:
     rows, columns, (down, across) = config.rows, config.columns, config.tiles(problem.m, problem.n)
-    multiplying = rows * columns / 32 + costs.promotion * (problem.promote and config.consumers < 3)
-    in_shared = costs.row_shared * (2 * rows + columns * (1 + rows // 64))
+    multiplying = rows * columns / 32 + COSTS.promotion * (problem.promote and config.consumers < 3)
+    in_shared = COSTS.row_shared * (2 * rows + columns * (1 + rows // 64))
 
     of_a, of_b = rows / config.cluster_columns, columns / config.cluster_rows
     inside_a = of_a * problem.m / (down * rows * config.cluster_rows)
@@ -118,19 +119,17 @@ def _step_cycles(config: Config, problem: Problem, sm_count: int, costs: Costs) 
     common, apart, neighbours = (inside_a, inside_b, across) if config.by_rows else (inside_b, inside_a, down)
     if neighbours == 1:
         common, apart, neighbours = apart, common, down * across
-    together = costs.asked_again + (1 - costs.asked_again) / min(neighbours, config.band(sm_count))
-    straddling = 1 if problem.on_lines else costs.off_line
-    busy = min(problem.batch * down * across, config.clusters_at_once(sm_count)) * config.blocks
-    fetching = busy * costs.row_from_l2 * straddling * (apart + common * together)
-    filling = busy * costs.row_outside * (of_a - inside_a + of_b - inside_b)
+    together = COSTS.asked_again + (1 - COSTS.asked_again) / min(neighbours, config.band(sm_count))
+    straddling = 1 if problem.on_lines else COSTS.off_line
+    fetching = busy * COSTS.row_from_l2 * straddling * (apart + common * together)
+    filling = busy * COSTS.row_outside * (of_a - inside_a + of_b - inside_b)
     # One wave waits for the block at the edge. Over several, the edges spread out.
-    waves = -(-problem.batch * down * across * config.blocks // busy)
     at_edge = max(
         min(rows, -problem.m % (rows * config.cluster_rows)) / config.cluster_columns / min(waves, down),
         min(columns, -problem.n % (columns * config.cluster_columns)) / config.cluster_rows / min(waves, across),
     )
-    issuing = costs.row_issued * straddling * (of_a + of_b) + costs.row_filled * at_edge
-    return _slowest(costs.sharpness, multiplying, costs.step, in_shared, issuing, fetching, filling)
+    issuing = COSTS.row_issued * straddling * (of_a + of_b) + COSTS.row_filled * at_edge
+    return _slowest(COSTS.sharpness, multiplying, COSTS.step, in_shared, issuing, fetching, filling)
 
 
 def _slowest(sharpness: float, *times: float) -> float:

@@ -207,6 +207,6 @@ def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any = None, *, stream: Any
     if m and n:
         by_columns = b_view.transpose(0, 2, 1)
         operands.require_rows(a=a_view, b=by_columns if operands.has_rows(by_columns) else b_view, out=out_view)
-        operands.hopper_for("grouped_matmul", a=a_view, b=b_view, offsets=ends, out=out_view)
+        operands.require_hopper("grouped_matmul", a=a_view, b=b_view, offsets=ends, out=out_view)
         launch(a_view, b_view, ends, out_view, stream)
     return out

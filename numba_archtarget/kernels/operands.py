@@ -68,8 +68,8 @@ def require_whole_rows(out: nat.ArrayView) -> None:
         )
 
 
-def hopper_for(what: str, **arrays: nat.ArrayView) -> Any:
-    """The current device, which must be a Hopper GPU and hold the arrays."""
+def require_hopper(what: str, **arrays: nat.ArrayView) -> None:
+    """Refuses a current device that is not a Hopper GPU, or does not hold the arrays."""
     device = nat.current_device()
     if device.capability != (9, 0):
         major, minor = device.capability
@@ -77,7 +77,6 @@ def hopper_for(what: str, **arrays: nat.ArrayView) -> Any:
             f"{what} is written for sm_90a, but the {device.name} has compute capability {major}.{minor}."
         )
     require_on(device, **arrays)
-    return device
 
 
 def require_on(device: Any, **arrays: nat.ArrayView) -> None:
@@ -151,23 +150,23 @@ def _numpy_type(dtype: str) -> Any:
 @functools.lru_cache(maxsize=256)
 def _is_distinct(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     """Whether each axis steps over all that the axes with smaller strides reach."""
-    reach = itemsize
+    covered = itemsize
     for stride, length in sorted((abs(stride), n) for n, stride in zip(shape, strides, strict=True) if n > 1):
-        if stride < reach:
+        if stride < covered:
             return False
-        reach += (length - 1) * stride
+        covered += (length - 1) * stride
     return True
 
 
 def _overlap(first: nat.ArrayView, second: nat.ArrayView) -> bool:
     """Whether two arrays share an element. Different columns of one matrix do not."""
     low, high = sorted((first, second), key=lambda array: array.address)
-    if 0 in low.shape + high.shape or high.address - low.address >= _reach(low, 1) + _reach(high, -1):
+    if 0 in low.shape + high.shape or high.address - low.address >= reach(low, 1) + reach(high, -1):
         return False
     return np.shares_memory(_stand_in(first), _stand_in(second))
 
 
-def _reach(array: nat.ArrayView, direction: int) -> int:
+def reach(array: nat.ArrayView, direction: int) -> int:
     """How many bytes of the array lie from its address on, or before it."""
     steps = [(n - 1) * stride * direction for n, stride in zip(array.shape, array.strides, strict=True)]
     return sum(step for step in steps if step > 0) + array.itemsize * (direction > 0)

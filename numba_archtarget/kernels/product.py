@@ -193,6 +193,6 @@ def _plan(
             else:
                 launch(left, right, c + c_offset, stream, alpha, a_scale, b_scale, *epilogue)
 
-    spans = tuple(x.itemsize + int(np.dot(np.subtract(x.shape, 1), x.strides)) for x in (a, b, out))
+    spans = tuple(operands.reach(array, 1) for array in (a, b, out))
     is_plain = len(arranged.offsets) == 1 and arranged.k and not arranged.swapped
     return _Plan(device, spans, launch if is_plain else run)
