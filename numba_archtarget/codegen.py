@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from llvmlite import ir
 from numba.cuda import types
 
 from . import features, linker, nvvm
-from ._frontend import by_value, kernel_state, link_inputs, narrow_casts, nvmath_target
+from ._frontend import block, by_value, kernel_state, link_inputs, narrow_casts, nvmath_target
 from ._frontend.options import Options
 from ._linking import early_reads
 from ._linking.resolving import PrototypeError
@@ -191,6 +192,8 @@ def kernel(
     bounds = _launch_bounds(options, used)
     lowered.make_kernel(options.debug, bounds)
     kernel_state.answer_entry_registers(lowered.modules, _entry_registers(bounds, options.max_registers))
+    warps = block.warps_at_most(options.threads, bounds[0] if bounds else None)
+    block.settle(lowered.modules, options.threads, warps, options.cluster and math.prod(options.cluster))
     kernel_state.answer_questions(lowered.modules)
     kernel_state.check_pairs(lowered.modules, options.cluster)
     for axis, blocks in zip("xyz", options.cluster or (), strict=False):
@@ -210,6 +213,7 @@ def device_function(
     """`function` as a device function for code outside Numba to call."""
     lowered = _lower(function, argtypes, return_type, target, reason, options, **abi)
     kernel_state.answer_entry_registers(lowered.modules, None)
+    block.settle(lowered.modules, None, 1, None)
     kernel_state.answer_questions(lowered.modules)
     if kernel_state.lay_out_shared(lowered.modules):
         raise CompileError(

@@ -8,7 +8,9 @@ from numba_archtarget._toolchain import nvjitlink
 from numba_archtarget.binaries import Binary
 
 TARGETS = [target for target in nvrtc.supported_targets() if target.capability >= (7, 5)]
-REGISTERS = ".reg .pred p; .reg .b8 b<1>; .reg .b16 h<1>; .reg .b32 r<8>; .reg .f32 f<4>; .reg .b64 d<2>;"
+REGISTERS = (
+    ".reg .pred p; .reg .b8 b<1>; .reg .b16 h<1>; .reg .b32 r<8>; .reg .f32 f<4>; .reg .b64 d<2>; .reg .f64 e<2>;"
+)
 
 
 def module(target, instructions):

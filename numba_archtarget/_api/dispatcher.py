@@ -8,7 +8,7 @@ from .._build import target_selection
 from .._build.build import build_first, kernel_argtypes
 from .._build.target_selection import NoTargetError, Selection
 from .._cache import store
-from .._frontend.options import Options
+from .._frontend.options import Options, check_default_bits
 from .._numba.compiler import frontend
 from .._numba.dispatch.dispatching import BaseDispatcher, compiler_lock
 from .._numba.error_types import as_numba_cuda_raises
@@ -29,6 +29,7 @@ class Dispatcher(Launcher, BaseDispatcher):
 
     def __init__(self, py_func: Callable, targetoptions: dict[str, Any], **keywords: Any) -> None:
         super().__init__(py_func, targetoptions, **keywords)
+        check_default_bits(targetoptions)
         self._kernels: dict[tuple[tuple, tuple[Target, ...]], Kernel] = {}
         self._constant_positions = constant_positions(py_func)
         # A kernel with one of our options is laid out by hand, often a block to an SM.

@@ -12,6 +12,7 @@ class KernelOptions(TypedDict, total=False):
     threads: int | None
     cluster: int | Sequence[int] | None
     checks: bool | None
+    default_bits: int | None
     link: Any
     debug: bool | None
     lineinfo: bool | None

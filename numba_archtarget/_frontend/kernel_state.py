@@ -41,7 +41,7 @@ class _Notes:
     register_questions: list[Location] = field(default_factory=list)
     pair_instructions: list[Location] = field(default_factory=list)
     facts: set[Hashable] = field(default_factory=set)
-    questions: dict[str, Callable[[Set[Hashable]], bool]] = field(default_factory=dict)
+    questions: dict[str, Callable[[Set[Hashable]], int]] = field(default_factory=dict)
     needs_unrolling: bool = False
 
 
@@ -81,8 +81,22 @@ def reserve_shared(builder: ir.IRBuilder, nbytes: int, alignment: int) -> ir.Val
     """The 32-bit shared address of `nbytes` of dynamic shared memory that belong to this call site."""
     if not 0 < alignment <= _SHARED_ALIGNMENT or alignment & (alignment - 1):
         raise CompileError(f"Shared memory is aligned to a power of two up to {_SHARED_ALIGNMENT}, not {alignment}.")
-    name = f"{_SHARED_BASE}_offset_{next(_reservation_numbers)}"
-    _notes.setdefault(builder.module, _Notes()).reservations.append((name, nbytes, alignment, location()))
+    label = str(next(_reservation_numbers))
+    reserve_in(builder.module, label, nbytes, alignment, location())
+    return shared_address(builder, label)
+
+
+def reserve_in(module: ir.Module, label: str, nbytes: int, alignment: int, place: Location) -> None:
+    _notes.setdefault(module, _Notes()).reservations.append((_offset_symbol(label), nbytes, alignment, place))
+
+
+def _offset_symbol(label: str) -> str:
+    return f"{_SHARED_BASE}_offset_{label}"
+
+
+def shared_address(builder: ir.IRBuilder, label: str) -> ir.Value:
+    """The address of the reservation with this label, which any module of the kernel may make."""
+    name = _offset_symbol(label)
     base = builder.module.globals.get(_SHARED_BASE)
     if base is None:
         base = ir.GlobalVariable(builder.module, ir.ArrayType(ir.IntType(8), 0), _SHARED_BASE, _SHARED_SPACE)
@@ -111,10 +125,18 @@ def answer_entry_registers(modules: list[ir.Module], registers: int | None) -> N
 
 def note(builder: ir.IRBuilder, fact: Hashable) -> None:
     """Record a fact that code anywhere in the kernel can `ask` about."""
-    _notes.setdefault(builder.module, _Notes()).facts.add(fact)
+    note_in(builder.module, fact)
 
 
-def ask(builder: ir.IRBuilder, name: str, answer: Callable[[Set[Hashable]], bool]) -> ir.Value:
+def note_in(module: ir.Module, fact: Hashable) -> None:
+    _notes.setdefault(module, _Notes()).facts.add(fact)
+
+
+def facts_of(modules: Iterable[ir.Module]) -> set[Hashable]:
+    return {fact for notes in _notes_of(modules) for fact in notes.facts}
+
+
+def ask(builder: ir.IRBuilder, name: str, answer: Callable[[Set[Hashable]], int]) -> ir.Value:
     """What `answer` makes of all the kernel's facts, as an i32 that folds to a constant. `name` stands for it."""
     symbol = f"archtarget_{name}"
     _notes.setdefault(builder.module, _Notes()).questions[symbol] = answer
@@ -123,7 +145,7 @@ def ask(builder: ir.IRBuilder, name: str, answer: Callable[[Set[Hashable]], bool
 
 def answer_questions(modules: list[ir.Module]) -> None:
     """Give each `ask` its value, in the first of `modules`."""
-    facts = {fact for notes in _notes_of(modules) for fact in notes.facts}
+    facts = facts_of(modules)
     questions = {symbol: answer for notes in _notes_of(modules) for symbol, answer in notes.questions.items()}
     for symbol, answer in questions.items():
         _define_late_value(modules[0], symbol).ret(_I32(int(answer(facts))))

@@ -34,6 +34,7 @@ class Options:
     cluster: tuple[int, int, int] | None = None
     checks: bool = False
     cache: bool = False
+    default_bits: int | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -61,6 +62,15 @@ class Options:
             raise ValueError(f"threads={self.threads} contradicts launch_bounds={self.launch_bounds}. Make them agree.")
         if self.cluster and len(self.launch_bounds or ()) > 2:
             raise ValueError("`cluster` fixes the blocks of a cluster, so launch_bounds must not limit them too.")
+
+
+def check_default_bits(given: Mapping[str, Any]) -> None:
+    """Device functions have this option too, and never become `Options`."""
+    bits = given.get("default_bits")
+    if bits is not None and _default_bits(bits) == 32 and given.get("inline", "never") != "never":
+        raise ValueError(
+            "default_bits=32 cannot be combined with `inline`, which pastes the source. Use forceinline=True."
+        )
 
 
 def as_links(link: Any) -> tuple[Any, ...]:
@@ -101,6 +111,12 @@ def _carveout(value: Any) -> int:
     return percent
 
 
+def _default_bits(value: Any) -> int:
+    if value not in (32, 64):
+        raise ValueError(f"default_bits is 32 or 64, not {value!r}.")
+    return int(value)
+
+
 _CONVERSIONS: dict[str, Any] = {
     **{field.name: bool for field in fields(Options) if field.type is bool},
     "link": as_links,
@@ -109,4 +125,5 @@ _CONVERSIONS: dict[str, Any] = {
     "shared_memory_carveout": _carveout,
     "threads": _threads,
     "cluster": _cluster,
+    "default_bits": _default_bits,
 }

@@ -1,5 +1,6 @@
 """Numba's types for the arguments that numba-cuda lacks, and the layout of every argument type."""
 
+import inspect
 import operator
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
@@ -211,7 +212,22 @@ class ConstantType(types.Omitted):
         return "Constant", (self.text,)
 
 
-register_model(ConstantType)(models.OmittedArgDataModel)
+@register_model(ConstantType)
+class _ConstantModel(models.OmittedArgDataModel):
+    """A struct may have a constant as a field, so unlike a default it has a value, which is empty."""
+
+    def from_argument(self, builder: ir.IRBuilder, arguments: tuple) -> ir.Value:
+        return ir.Constant(self.get_value_type(), None)
+
+    def as_data(self, builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+        return value
+
+    from_data = as_return = from_return = as_data
+
+    def get_data_type(self) -> ir.Type:
+        return self.get_value_type()
+
+    get_return_type = get_data_type
 
 
 def _plain(value: Any) -> Any:
@@ -239,7 +255,16 @@ def constant_positions(function: Any) -> frozenset[int]:
     return frozenset(position for position, annotation in enumerate(annotations) if _is_constant(annotation))
 
 
+def constant_fields(value: Any) -> list[str]:
+    """Which fields are annotated as `Constant`, if this is the class of a named tuple."""
+    if not (isinstance(value, type) and issubclass(value, tuple)):
+        return []
+    annotations = {name: each for base in value.__mro__ for name, each in inspect.get_annotations(base).items()}
+    return [name for name in getattr(value, "_fields", ()) if _is_constant(annotations.get(name))]
+
+
 def _is_constant(annotation: Any) -> bool:
+    annotation = getattr(annotation, "__forward_arg__", annotation)  # a named tuple wraps a string
     if isinstance(annotation, str):  # `from __future__ import annotations`; the name may be out of scope by now
         return annotation.partition("[")[0].rpartition(".")[2] == "Constant"
     return annotation is Constant or Constant in getattr(annotation, "__metadata__", ())

@@ -1,14 +1,19 @@
 """Thread block clusters, whose blocks (CTAs) run together and share distributed shared memory (DSMEM)."""
 
+import functools
+import operator
+
 from numba.cuda import types
 
 from ..errors import CompileError
+from ._core import atomics
 from ._core.addresses import Address, check_space
 from ._core.checks import check
-from ._core.code import Code, Operand, Value
-from ._core.definition import Constant, Steps, instruction
+from ._core.code import Code, Operand, Slots, Value
+from ._core.definition import Constant, Steps, appended, instruction, operation
 from ._core.proxies import Access
 from ._core.ptx import emit, vector
+from .tiles import Shaped, Tile, expect_storable, has_no_fragment, is_element, subscripted
 
 __all__ = ["arrive", "block", "count", "index", "map", "rank", "shape", "size", "store_async", "sync", "wait"]
 
@@ -84,26 +89,32 @@ def wait() -> Steps:
 def sync() -> Steps:
     """Waits for every thread of the cluster, and sees what they wrote."""
     code = yield None
+    synchronize(code)
+
+
+def synchronize(code: Code) -> None:
     emit(code, "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;")
 
 
 @instruction()
 def map(array: Operand, rank: Operand) -> Steps:
-    """Returns the same shared array, or uint32 shared address, in the block `rank` of the cluster (DSMEM).
+    """Returns the same tile, shared array or uint32 shared address in the block `rank` of the cluster (DSMEM).
 
     That block must have started, and must not end while others use its memory: `sync` before and after.
     """
-    if not (isinstance(array.type, types.Array) or array.type == types.uint32):
-        raise CompileError(f"cluster.map takes a shared array or a uint32 shared address, not {array.type}.")
+    if not (isinstance(array.type, types.Array | Tile) or array.type == types.uint32):
+        raise CompileError(f"cluster.map takes a tile, a shared array or a uint32 shared address, not {array.type}.")
     rank.expect(types.Integer, "the rank")
+    if isinstance(array.type, Tile):
+        code = yield RemoteTile(array.type)
+        return code.make(RemoteTile(array.type), tile=array, rank=checked_rank(code, rank))
     code = yield array.type
     if array.type == types.uint32:
         return mapped(code, array, checked_rank(code, rank))
     view = code.context.make_array(array.type)(code.context, code.builder, array.ir)
     check_space(code, view.data, "shared")
     pointer = Value(code, types.CPointer(array.type.dtype), view.data)
-    (remote,) = emit(code, "mapa.u64 %0, %1, %2;", pointer, checked_rank(code, rank), results=[pointer.type], pure=True)
-    view.data = remote.ir
+    view.data = mapped_pointer(pointer, checked_rank(code, rank)).ir
     return Value(code, array.type, view._getvalue())
 
 
@@ -137,6 +148,50 @@ def store_async(array: Operand, index: Operand, values: Operand, barrier: Operan
 def mapped(code: Code, address: Value, rank: Value) -> Value:
     template = "mapa.shared::cluster.u32 %0, %1, %2;"
     return emit(code, template, address, rank.to(types.uint32), results=[types.uint32], pure=True)[0]
+
+
+def mapped_pointer(pointer: Value, rank: Value) -> Value:
+    return emit(pointer.code, "mapa.u64 %0, %1, %2;", pointer, rank, results=[pointer.type], pure=True)[0]
+
+
+class RemoteTile(Shaped):
+    """A tile of any block of the cluster, as `cluster.map` returns it. It has elements, views and `cuda.atomic`."""
+
+    instead = {"": "Use its elements, or send a whole tile with `tma.send`."}  # noqa: RUF012
+
+    def __init__(self, tile: Tile) -> None:
+        super().__init__(tile.layout, tile=tile, rank=types.uint32)
+
+
+def _remote_element(remote: Value, index: Value, access: Access) -> Slots:
+    code, kind = remote.code, types.CPointer(remote.type.dtype)
+    pointer = Address(remote.member("tile"), index, access).generic(code)
+    return Slots(mapped_pointer(Value(code, types.voidptr, pointer).bitcast(kind), remote.member("rank")))
+
+
+atomics.accept(RemoteTile, lambda remote, index: _remote_element(remote, index, Access.UPDATE).pointer.ir)
+
+
+@operation(operator.getitem, RemoteTile, functools.partial(has_no_fragment, RemoteTile))
+def _getitem(remote: Value, index: Value) -> Steps:
+    """Returns an element, or a view as a tile's subscript does."""
+    result = next(subscripted(Value(remote.code, remote.type.members["tile"]), index))
+    code = yield RemoteTile(result) if isinstance(result, Tile) else result
+    if not isinstance(result, Tile):
+        return _remote_element(remote, index, Access.READ)[0]
+    view = appended(subscripted(remote.member("tile"), index), code)
+    return code.make(RemoteTile(result), tile=view, rank=remote.member("rank"))
+
+
+@operation(operator.setitem, RemoteTile, functools.partial(has_no_fragment, RemoteTile))
+def _setitem(remote: Value, index: Value, value: Value) -> Steps:
+    """Writes one element."""
+    expect_storable(remote, value)
+    if not is_element(remote, index):
+        raise CompileError(f"Another block's tile is written an element at a time, by {remote.type.ndim} integers.")
+    yield None
+    _remote_element(remote, index, Access.WRITE)[0] = value
+    return None
 
 
 def checked_rank(code: Code, rank: Value) -> Value:

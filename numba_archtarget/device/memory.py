@@ -27,10 +27,7 @@ def address(array: Operand, index: Operand) -> Steps:
     """Returns the uint64 generic address of an element."""
     location = Address(array, index)
     code = yield types.uint64
-    pointer = location.pointer(code)
-    if pointer.type.addrspace:
-        pointer = code.builder.addrspacecast(pointer, ir.IntType(8).as_pointer())
-    return Value(code, types.uint64, code.builder.ptrtoint(pointer, ir.IntType(64)))
+    return Value(code, types.uint64, code.builder.ptrtoint(location.generic(code), ir.IntType(64)))
 
 
 @instruction()

@@ -1,44 +1,58 @@
 """Typed, aligned and swizzled tiles in dynamic shared memory."""
 
+import contextlib
+import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from numba.cuda import types
 
 from .._frontend import kernel_state
+from .._numba.compiler.overrides import parts
+from .._numba.constants.constant_types import Sliceable
 from .._numba.types import TensorMapType, element_of, numba_type
-from ..errors import CompileError
-from ._core import atomics, proxies
+from ..errors import CompileError, listing
+from ._core import atomics, printing, proxies
+from ._core.addresses import Address
 from ._core.checks import check
-from ._core.code import Operand, Slots, Value
-from ._core.definition import Constant, DeviceType, Steps, attribute, expose, instruction, method, operation
+from ._core.code import Operand, Value
+from ._core.definition import Constant, DeviceType, Steps, appended, attribute, expose, instruction, method, operation
 from ._core.proxies import Access
+from ._core.ptx import emit
+from ._core.subscripts import picks
+from ._core.threads import GROUPS, place_in, synchronize
 from ._core.tile_layout import Layout
 
 __all__ = ["allocate", "layout", "like"]
 
-_SHARED_SPACE = 3
 
-
-class _Shaped(DeviceType):
+class Shaped(DeviceType, Sliceable):
     def __init__(self, layout: Layout, /, **members: types.Type) -> None:
         self.layout = layout
         self.dtype, self.shape = numba_type(layout.element), layout.visible_shape
         self.ndim, self.swizzle, self.nbytes = len(self.shape), layout.swizzle, layout.nbytes
+        self.size = math.prod(self.shape)
         placing = f"strides {(*layout.strides, layout.panel_stride)}, aligned to {layout.alignment}"
         super().__init__(f"{type(self).__name__}({layout}, {placing})", **members)
 
 
-class TileLayout(_Shaped):
+class TileLayout(Shaped):
     """The description of a tile, with no memory, as `tiles.layout` returns it."""
 
 
-class Tile(_Shaped):
+class Tile(Shaped):
     """A tile in shared memory, or a view of one."""
 
     is_tracked = True
+    instead = {  # noqa: RUF012
+        "": "For arithmetic on a whole tile, load it with `fragments.load(tile)`.",
+        **dict.fromkeys(("sum", "max", "min", "mean", "astype", "copy"), "Load it first: `fragments.load(tile)`."),
+        **dict.fromkeys(("reshape", "view", "ravel"), "Use `.reinterpret(tiles.layout(shape, dtype))`."),
+        "getiter": "Loop over `range(len(tile))`.",
+        "setitem": "Copy into a tile with `tma.load`, or with `tile[:] = fragments.load(source)`.",
+    }
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout, address=types.uint32, accessed=proxies.FLAG, fences=types.boolean)
@@ -53,11 +67,12 @@ class _InnerTile(Tile):
     is_tracked = False
 
 
-atomics.accept(Tile)
+atomics.accept(Tile, lambda tile, index: Address(tile, index, Access.UPDATE).generic(tile.code))
 expose(
-    _Shaped,
+    Shaped,
     shape="The shape, as a tuple of integers.",
     ndim="The number of axes.",
+    size="The number of elements.",
     dtype="The element type.",
     swizzle="The width of the swizzle in bytes, or 0 for none.",
     nbytes="The size of the elements together, in bytes.",
@@ -90,9 +105,10 @@ def layout_of(source: Value) -> Layout:
                 f"{kind} takes {kind.box[-1] * kind.element.itemsize} B. Widen the box or use a smaller swizzle."
             )
         return Layout.of_box(kind.box, kind.element, kind.swizzle)
-    if not isinstance(kind, _Shaped):
+    if not isinstance(kind, Shaped):
         raise CompileError(f"{source.code.name} takes a tensor map, a tiles.layout or a tile, not {kind}.")
-    return Layout.dense(kind.layout.shape, kind.layout.element, kind.swizzle)
+    dense = Layout.dense(kind.layout.shape, kind.layout.element, kind.swizzle)
+    return dense.T if isinstance(kind, TileLayout) and kind.layout.transposed else dense
 
 
 def _described(name: str, shape: Any, dtype: Any, swizzle: int) -> Layout:
@@ -183,49 +199,121 @@ def _checked_indices(tile: Value, indices: Sequence[Value]) -> list[Value]:
 
 
 def element_address(tile: Value, indices: Sequence[Value], access: Access) -> Value:
-    _expect_indices(tile, indices, whole=True)
+    _expect_indices(tile, indices)
     return locator(tile, access, *_checked_indices(tile, indices))(0, 0)
 
 
-def _expect_indices(tile: Value, indices: Sequence[Value], whole: bool) -> None:
+def _expect_indices(tile: Value, indices: Sequence[Value]) -> None:
     stored = tile.type.layout
-    for index in indices:
-        if not isinstance(index.type, types.Integer):
-            raise CompileError(f"A tile is indexed by integers, not {index.type}. For a part, use .rows or .columns.")
-    if len(indices) > len(stored.shape) or (whole and len(indices) < len(stored.shape)):
+    if len(indices) != len(stored.shape):
         raise CompileError(f"An element of a {stored} has {len(stored.shape)} indices, not {len(indices)}.")
+    for index in indices:
+        index.expect(types.Integer, "an index")
 
 
-def slots_at(address: Value, dtype: types.Type) -> Slots:
-    """The shared memory at an address, as values of that type."""
-    code = address.code
-    pointer = code.builder.inttoptr(address.ir, code.context.get_data_type(dtype).as_pointer(_SHARED_SPACE))
-    return Slots(Value(code, types.CPointer(dtype), pointer))
+def is_element(tile: Value, index: Value) -> bool:
+    return [isinstance(item.type, types.Integer) for item in index.items] == [True] * tile.type.ndim
 
 
-@operation(operator.getitem, Tile)
+def subscripted(tile: Value, index: Value) -> Steps:
+    stored = tile.type.layout
+    if is_element(tile, index):
+        code = yield tile.type.dtype
+        return code.shared(element_address(tile, index.items, Access.READ), tile.type.dtype)[0]
+    spelled = picks(index, tile.type.shape, f"a {stored}")
+    if None in spelled:
+        raise CompileError(f"`None` adds no axis to a {stored}. Load it with fragments.load, or use .reinterpret.")
+    taken = [pick for pick in spelled if pick][:: -1 if stored.transposed else 1]
+    view = stored.sliced(taken)
+    code = yield Tile(view)
+    starts = [code.value(pick.start, types.uint32) for pick in taken]
+    for pick, start, extent in zip(taken, starts, stored.shape, strict=True):
+        if isinstance(pick.start, Value):
+            fits = start < extent - pick.step * (pick.length - 1)
+            check(code, fits, f"the index {{}} is out of range for an axis of {extent} of a tile", pick.start)
+    return tile_at(view, _unswizzled(tile, starts), tile)
+
+
+def has_no_fragment(owner: type, args: Sequence[types.Type]) -> bool:
+    """Fragments define the subscripts that they are part of."""
+    return isinstance(args[0], owner) and not any(
+        isinstance(part, Sliceable) for each in args[1:] for part in parts(each)
+    )
+
+
+@operation(operator.getitem, Tile, functools.partial(has_no_fragment, Tile))
 def _getitem(tile: Value, index: Value) -> Steps:
-    """Returns an element, or a view of the remaining axes if there are fewer indices than axes."""
-    stored, count = tile.type.layout, len(index.items)
-    _expect_indices(tile, index.items, whole=stored.transposed or (stored.swizzle and count == len(stored.shape) - 1))
-    if count == len(stored.shape):
-        yield tile.type.dtype
-        return slots_at(element_address(tile, index.items, Access.READ), tile.type.dtype)[0]
-    kind = Tile(stored.item(count))
-    yield kind
-    return tile_at(kind.layout, _unswizzled(tile, _checked_indices(tile, index.items)), tile)
+    """Returns an element, or a view, as an array's subscript does. A slice has a constant length."""
+    return subscripted(tile, index)
 
 
-@operation(operator.setitem, Tile)
-def _setitem(tile: Value, index: Value, value: Value) -> Steps:
-    """Writes one element."""
-    _expect_indices(tile, index.items, whole=True)
+def expect_storable(tile: Value, value: Value) -> None:
     loses_part = isinstance(value.type, types.Complex) and not isinstance(tile.type.dtype, types.Complex)
     if loses_part or not isinstance(value.type, types.Number | types.Boolean):
         raise CompileError(f"An element of a {tile.type.layout} cannot hold {value.type}.")
-    yield None
-    slots_at(element_address(tile, index.items, Access.WRITE), tile.type.dtype)[0] = value
+
+
+@operation(operator.setitem, Tile, functools.partial(has_no_fragment, Tile))
+def _setitem(tile: Value, index: Value, value: Value) -> Steps:
+    """Writes one element, fills a slice with a number as `fill` does, or stores a fragment to a slice."""
+    expect_storable(tile, value)
+    next(subscripted(tile, index))
+    code = yield None
+    if is_element(tile, index):
+        code.shared(element_address(tile, index.items, Access.WRITE), tile.type.dtype)[0] = value
+    else:
+        appended(_fill(appended(subscripted(tile, index), code), value), code)
     return None
+
+
+@method(Tile)
+def _fill(tile: Value, value: Operand, scope: Constant = None) -> Steps:
+    """Sets every element to `value`.
+
+    As with an array, each thread that calls it may then count on all elements. With a `scope` of "warp", "warpgroup"
+    or "block", all threads of that group call it, share the work, and wait for each other at the end.
+    """
+    expect_storable(tile, value)
+    if scope is not None and scope not in GROUPS:
+        raise CompileError(f"Tile.fill takes {listing(map(repr, GROUPS), 'or')} as `scope`, not {scope!r}.")
+    code = yield None
+    if scope is None:
+        text = "{ .reg .b32 below; activemask.b32 %0; mov.u32 below, %lanemask_lt; and.b32 below, below, %0; "
+        here, rank, count = emit(code, text + "popc.b32 %1, below; popc.b32 %2, %0; }", results=[types.uint32] * 3)
+    else:
+        rank, count = place_in(code, GROUPS[scope])
+    with code.loop(0, (count - 1 - rank + tile.type.size) // count) as turn:
+        indices = _unravelled(turn * count + rank, tile.type.shape)
+        code.shared(element_address(tile, indices, Access.WRITE), tile.type.dtype)[0] = value
+    if scope is None:
+        emit(code, "bar.warp.sync %0;", here)
+    else:
+        synchronize(code, GROUPS[scope])
+    return None
+
+
+def _unravelled(position: Value, shape: Sequence[int]) -> list[Value]:
+    return [position // math.prod(shape[axis + 1 :]) % extent for axis, extent in enumerate(shape)]
+
+
+def _printing_window(tile: Value) -> printing.Window:
+    def window(row: Value, column: Value, count: int) -> Any:
+        indices = _unravelled(row, tile.type.shape[:-1])
+        addresses = (element_address(tile, [*indices, column + at], Access.READ) for at in range(count))
+        return contextlib.nullcontext([tile.code.shared(address, tile.type.dtype)[0] for address in addresses])
+
+    return window
+
+
+printing.accept(Tile, lambda code, kind: code.constant(True, types.boolean), _printing_window)
+
+
+@operation(len, Shaped)
+def _length(tile: Value) -> Steps:
+    """Returns the length of the first axis."""
+    kind = types.literal(tile.type.shape[0])
+    code = yield kind
+    return code.constant(tile.type.shape[0], kind)
 
 
 @attribute(Tile)
@@ -239,7 +327,7 @@ def _address(tile: Value) -> Steps:
 @method(Tile)
 def _address_of(tile: Value, *indices: Value) -> Steps:
     """Returns the 32-bit shared address of an element, with the swizzle applied."""
-    _expect_indices(tile, indices, whole=True)
+    _expect_indices(tile, indices)
     yield types.uint32
     return element_address(tile, indices, Access.ADDRESS)
 
@@ -251,13 +339,24 @@ def matrix_layout(tile: Value, role: str = "the tile") -> Layout:
     return stored
 
 
+def transposed(tile: Value) -> Value:
+    return tile_at(tile.type.layout.T, tile.member("address"), tile)
+
+
 @attribute(Tile, name="T")
 def _transposed(tile: Value) -> Steps:
     """A view of the same memory, with rows and columns swapped."""
-    stored = matrix_layout(tile)
-    kind = Tile(replace(stored, transposed=not stored.transposed))
-    yield kind
-    return tile_at(kind.layout, tile.member("address"), tile)
+    yield Tile(matrix_layout(tile).T)
+    return transposed(tile)
+
+
+@attribute(TileLayout, name="T")
+def _transposed_layout(described: Value) -> Steps:
+    """The description of the `.T` of such a tile. A ring's stage then holds that view."""
+    if described.type.ndim != 2:
+        raise CompileError(f"Only a 2-D tile has a transpose, not a {described.type.layout}.")
+    code = yield TileLayout(described.type.layout.T)
+    return code.make(TileLayout(described.type.layout.T))
 
 
 def _part(tile: Value, axis: int, start: Value, count: int) -> Steps:

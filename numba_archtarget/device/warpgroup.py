@@ -10,11 +10,10 @@ from ._core.checks import check
 from ._core.code import Code, Operand, Value
 from ._core.definition import Constant, Steps, instruction
 from ._core.ptx import emit
+from ._core.threads import BARRIERS, WARP, synchronize
+from ._core.threads import WARPGROUP as THREADS
 
 __all__ = ["arrive", "barrier", "elect", "elect_in_warp", "index", "lane", "set_registers", "sync", "thread", "warp"]
-
-WARP, THREADS = 32, 128
-BARRIERS = 16
 
 
 def uniform(code: Code, value: Value) -> Value:
@@ -38,11 +37,6 @@ def _elected_anywhere(code: Code) -> Value:
 
 def elected(code: Code) -> Value:
     return emit(code, "elect.sync _|%0, 0xffffffff;", results=[types.boolean], memory=False)[0]
-
-
-def synchronize(code: Code) -> None:
-    """Each warpgroup has one barrier to itself, counted down from the last so that users can count up from 1."""
-    emit(code, f"bar.sync %0, {THREADS};", BARRIERS - 1 - code.thread_rank() // THREADS)
 
 
 @instruction()
@@ -108,9 +102,9 @@ def set_registers(count: Constant[int], increase: Constant[Any] = None) -> Steps
 
 @instruction()
 def sync() -> Steps:
-    """Waits for the 128 threads of this warpgroup. Warpgroup `i` uses barrier `15 - i`."""
+    """Waits for the 128 threads of this warpgroup. Warpgroup `i` uses barrier `15 - i`, a whole block 0."""
     code = yield None
-    synchronize(code)
+    synchronize(code, THREADS)
 
 
 @instruction()

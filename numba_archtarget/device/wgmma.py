@@ -11,12 +11,16 @@ from ._core import proxies
 from ._core.code import Code, Operand, Value
 from ._core.definition import Constant, Steps, instruction
 from ._core.ptx import emit, vector
+from ._core.threads import shuffled
 from ._core.tile_layout import CHUNK_BYTES, MatrixLayout
-from .fragments._types import BLOCK_ROWS, Accumulator, Fragment, overwrite, shuffled, stored_registers
+from .fragments._exchange import in_layout
+from .fragments._layout import QUAD, WGMMA
+from .fragments._types import Accumulator, Fragment, new_accumulator, overwrite, stored_registers
 from .tiles import Tile
 
 __all__ = ["accumulator", "commit", "descriptor", "fence", "mma", "wait"]
 
+BLOCK_ROWS = WGMMA.period(0)
 _K_BYTES = 32  # the depth of one instruction
 _MAX_COLUMNS = 256
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3, 16: 0, 0: 0}
@@ -51,15 +55,15 @@ def accumulator(rows: Constant[int], columns: Constant[int], dtype: Constant = t
         raise CompileError(f"An accumulator holds float32, float16 or int32, not {dtype}.")
     kind = Accumulator((rows, columns), dtype)
     code = yield kind
-    total = code.make(kind, registers=code.variable(kind.register, len(kind.order)).pointer)
     # Zeros that a compiler knows of end up between the MMAs, which ptxas then serialises. So LLVM sees none,
     # and in each block of rows one is computed: ptxas treats only a whole block of zeros specially.
     count = len(kind.order)
     sources = ("0" if position % (count * BLOCK_ROWS // rows) else "zero" for position in range(count))
     moves = " ".join(f"mov.b32 %{position}, {source};" for position, source in enumerate(sources))
     text = f"{{ .reg .b32 zero; mov.u32 zero, %tid.x; shr.u32 zero, zero, 12; {moves} }}"
-    overwrite(total, emit(code, text, results=[kind.register] * count, memory=False, convergent=False))
-    return total
+    return new_accumulator(
+        code, kind, emit(code, text, results=[kind.register] * count, memory=False, convergent=False)
+    )
 
 
 def _descriptor_words(tile: Value, matrix: MatrixLayout) -> tuple[Value, int]:
@@ -93,8 +97,8 @@ def _matrix(tile: Value, operand: str) -> MatrixLayout:
 
 
 def _check_operands(total: Accumulator, a: Tile | Fragment, b: Tile, saturate: bool) -> None:
-    if isinstance(a, Fragment) and a.warp_rows != total.warp_rows:
-        raise CompileError(f"wgmma.mma takes a fragment with warp_rows={total.warp_rows} as `a`, not {a}.")
+    if total.layout != WGMMA or a.ndim != 2:
+        raise CompileError(f"wgmma.mma takes a wgmma.accumulator and matrices, not {total} and {a}.")
     left, right = (a.element if isinstance(a, Fragment) else a.layout.element), b.layout.element
     if not any({left.name, right.name} <= set(f.operands) and total.element.name in f.accumulators for f in _FAMILIES):
         offered = "; ".join(f"{' and '.join(f.operands)} into {' or '.join(f.accumulators)}" for f in _FAMILIES)
@@ -120,20 +124,20 @@ def a_registers(code: Code, a: Value) -> list[Value]:
     kind, registers = a.type, stored_registers(a)
     if kind.element.itemsize == 2:
         return registers
-    lane, arranged = code.thread_rank() & 3, []
+    lane, arranged = QUAD.of(code.thread_rank()), []
     if kind.element.itemsize == 4:  # a lane needs columns l and l + 4 of each 8
         words = [register.bitcast(types.uint32) for register in registers]
         for first in range(0, len(registers), 4):
             for source in (lane >> 1, (lane >> 1) + 2):
                 for pair in (first, first + 2):
-                    even, odd = (shuffled(word, "idx", source) for word in words[pair : pair + 2])
+                    even, odd = (shuffled(word, "idx", source, QUAD.size) for word in words[pair : pair + 2])
                     arranged.append(code.select((lane & 1).eq(0), even, odd))
         return arranged
     halves = code.select(lane < 2, code.constant(0x5410), 0x7632)
     for first in range(0, len(registers), 4):  # a lane needs columns 4l to 4l + 3 of each 16
         for row in (first, first + 1):
             both = registers[row].to(types.uint32) | registers[row + 2].to(types.uint32) << 16
-            low, high = (shuffled(both, "idx", (lane & 1) * 2 + step) for step in (0, 1))
+            low, high = (shuffled(both, "idx", (lane & 1) * 2 + step, QUAD.size) for step in (0, 1))
             arranged += emit(code, "prmt.b32 %0, %1, %2, %3;", low, high, halves, results=[types.uint32], pure=True)
     return arranged
 
@@ -179,7 +183,11 @@ def mma(
     # After the accumulator come the flag, B's descriptor, and A's descriptor or registers.
     b_low, b_high = _descriptor_words(b, right)
     a_low, a_high = (None, 0) if left is None else _descriptor_words(a, left)
-    inputs = [accumulate.to(types.boolean), b_low, *(a_registers(code, a) if a_low is None else [a_low])]
+    inputs = [
+        accumulate.to(types.boolean),
+        b_low,
+        *(a_registers(code, in_layout(a, WGMMA)) if a_low is None else [a_low]),
+    ]
 
     def describe(name: str, operand: int, offset: int, high: int) -> str:
         return f"add.u32 low, %{operand}, {offset // CHUNK_BYTES}; mov.b64 {name}, {{low, {high:#x}}};"

@@ -143,7 +143,7 @@ def test_dependent_kernels_see_what_the_one_ahead_wrote():
     ("statement", "words"),
     [
         ("cluster.map(a, 16)", "at most 16 blocks"),
-        ("cluster.map(a[0], 0)", "takes a shared array"),
+        ("cluster.map(a[0], 0)", "takes a tile, a shared array"),
         ("cluster.store_async(a, 0, (1, 2, 3), uint32(0), 0)", "not 3 of int32"),
         ("cluster.store_async(a, 0, 1, a, 0)", "barrier's uint32 address"),
         ("cluster.arrive(1)", "True or False"),

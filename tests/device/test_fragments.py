@@ -146,7 +146,7 @@ def scaled_integers(out):
     "words, kernel",
     [
         ("do not broadcast", lambda out: (fragments.full((64, 8), 1) + fragments.full((64, 16), 1)).store(out)),
-        ("1 row or a multiple of 64", lambda out: fragments.full((32, 8), 1).store(out)),
+        ("a multiple of 64 rows", lambda out: fragments.full((48, 8), 1).store(out)),
         ("multiples of 8", lambda out: fragments.full((64, 16), 1).columns(4, 8).store(out)),
         ("a tile of the same shape", lambda out: fragments.full((64, 8), 1).store(tiles.allocate((64, 16), f32))),
         ("takes a 2-D array", lambda out: fragments.full((64, 8), 1).store(out[0])),

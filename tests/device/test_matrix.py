@@ -165,7 +165,7 @@ def test_mma_adds_the_product(dtype, name):
         ("cp_async.arrive(a)", "uint32 address"),
         ("w = b[0, 0]; mma.sync((w, w), (w, w), (w, w, w, w), float16)", "tuple of 4 uint32 as `a`"),
         ("w = b[0, 0]; mma.sync((w, w, w, w), (w, w), (w, w, w, w), float16)", "4 float32 as `total`"),
-        ("mma.sync(a, a, a, float64)", "not float64"),
+        ("mma.sync(a, a, a, int32)", "not int32"),
     ],
 )
 def test_wrong_shapes_types_and_alignments_are_refused(statement, words):

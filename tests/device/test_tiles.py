@@ -63,7 +63,6 @@ def test_tiles_are_aligned_and_may_fill_the_shared_memory():
         ("at compile time", lambda: print(tiles.allocate((8, cuda.blockDim.x), f32).address)),
         ("out of range", lambda: print(tiles.allocate((8, 32), f32)[8, 0])),
         ("has 2 indices, not 3", lambda: print(tiles.allocate((8, 32), f32)[0, 0, 0])),
-        ("use .rows or .columns", lambda: print(tiles.allocate((8, 32), f32)[0:2].address)),
         ("multiple of 8 from 0 to 8, not at 4", lambda: print(tiles.allocate((16, 32), f32, 128).rows(4, 8).address)),
         ("has 32 columns", lambda: print(tiles.allocate((16, 32), f32).columns(0, 64).address)),
         ("needs 4096 B", lambda: print(tiles.allocate(64, f32).reinterpret(tiles.layout(1024, f32)).address)),

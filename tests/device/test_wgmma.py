@@ -226,7 +226,7 @@ def test_values_of_a_product_written_in_asm():
         ((bf16, bf16, f16, 64, 8, 16, 32), "bfloat16 into float16"),
         ((bf16, bf16, f32, 32, 8, 16, 32), "multiple of 64 rows"),
         ((bf16, bf16, f32, 64, 264, 16, 32), "columns up to 256"),
-        ((bf16, bf16, f32, 256, 256, 16, 32), "takes 512 registers"),
+        ((bf16, bf16, f32, 256, 256, 16, 32), "more than the 255 registers"),
         ((bf16, bf16, f32, 64, 8, 8, 16), "multiple of 16 for bfloat16, not 8"),
         ((bf16, bf16, f32, 64, 8, 16, 0), "with a swizzle of 16, 32, 64 or 128 B"),
         ((s8, s8, s32, 64, 40, 32, 32), "multiple of 16, not 40"),

@@ -13,7 +13,7 @@ from numba.cuda.types import Type
 
 from ..._numba.cache_key import objects
 from ..._numba.constants.constant_types import DeviceAPI
-from ..._numba.types import constant_positions
+from ..._numba.types import constant_fields, constant_positions
 from . import bytecode, links
 
 _OWN_PACKAGE = __name__.partition(".")[0]
@@ -143,7 +143,7 @@ class Fingerprint:
 
     def _named_tuple_class(self, cls: Any) -> Iterable[Any]:
         self.classes.add(cls)
-        yield cls.__qualname__, cls._fields, cls.__new__.__defaults__
+        yield cls.__qualname__, cls._fields, cls.__new__.__defaults__, constant_fields(cls)
         for name, member in vars(cls).items():
             member = member.fget if type(member) is property else member
             if type(member) is types.FunctionType:

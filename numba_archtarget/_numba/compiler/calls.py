@@ -19,17 +19,20 @@ def result_type(function: Any, argtypes: Sequence[types.Type]) -> types.Type | N
     return signature and signature.return_type
 
 
+def converts(source: types.Type, destination: types.Type) -> bool:
+    return cuda_target.typing_context.can_convert(source, destination) is not None
+
+
 def lowered(
     context: Any, builder: Any, function: Any, argtypes: Sequence[types.Type]
 ) -> tuple[types.Type, Callable[[Sequence[Any]], Any]]:
     """The type of the result, and a function that appends one call on LLVM values."""
     callee, signature = _resolved(function, argtypes)
     implementation = context.get_function(callee, signature)
-    receiver = [] if signature.recvr is None else [context.get_dummy_value()]
 
     def call(values: Sequence[Any]) -> Any:
         given = [context.cast(builder, *each) for each in zip(values, argtypes, signature.args, strict=False)]
         omitted = [context.get_dummy_value() for _ in signature.args[len(given) :]]
-        return implementation(builder, [*receiver, *given, *omitted])
+        return implementation(builder, [*given, *omitted])
 
     return signature.return_type, call

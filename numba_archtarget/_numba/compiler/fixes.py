@@ -5,12 +5,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba.cuda import types
-from numba.cuda.core import analysis
+from numba.cuda.core import analysis, postproc, transforms
 from numba.cuda.core import ir as numba_ir
 from numba.cuda.core.callconv import CUDACABICallConv
 from numba.cuda.lowering import Lower
 
 _NUMBA_C_ABI = dict(vars(CUDACABICallConv))
+_numba_post_process = postproc.PostProcessor.run
 
 
 # numba-cuda gives a void function of the C ABI a pointer for a result, which no C definition matches.
@@ -39,7 +40,18 @@ def _find_singly_assigned_variable(self: Any) -> None:
         self._singly_assigned_vars = {name for name, times in assigned.items() if times == 1} - outlive_a_block
 
 
+def _post_process(self: Any, emit_dels: bool = False, extend_lifetimes: bool = False) -> None:
+    """numba-cuda works out which variables are live after nearly every pass, which only generators and `del` need."""
+    func_ir = self.func_ir
+    if emit_dels or func_ir.is_generator:
+        return _numba_post_process(self, emit_dels, extend_lifetimes)
+    func_ir.blocks = transforms.canonicalize_cfg(func_ir.blocks)
+    func_ir.variable_lifetime, func_ir.generator_info = postproc.VariableLifetime(func_ir.blocks), None
+    return None
+
+
 REPLACEMENTS = [
+    (postproc.PostProcessor, "run", _post_process),
     *((CUDACABICallConv, each.__name__, each) for each in (get_return_type, return_value, call_function)),
     (Lower, "_find_singly_assigned_variable", _find_singly_assigned_variable),
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -15,11 +16,11 @@ from numba.cuda.dispatcher import CUDADispatcher
 from ..._model.compile_context import Compile, Variant, current_compile
 from ...errors import TargetError
 from ...target import Target
-from ..constants import attempts, folding
+from ..constants import attempts, default_bits, folding
 from ..dispatch.overloads import BaseOverload
 from ..replacing import replaced
 from ..settings import import_array_support
-from . import fixes
+from . import fixes, overrides, refusals, structs
 
 _internal_functions: defaultdict[Variant, dict] = defaultdict(dict)
 
@@ -34,8 +35,12 @@ def compiling(compile_: Compile) -> Iterator[None]:
             undo.callback(cuda_target.target_context._get_constants._cache.clear)  # it would keep each callee's type
             for name, redirect in _REDIRECTS.items():
                 undo.enter_context(replaced(CUDADispatcher, name, redirect))
-            for replacement in fixes.REPLACEMENTS:
-                undo.enter_context(replaced(*replacement))
+            for module in (fixes, overrides, refusals, structs):
+                for replacement in module.REPLACEMENTS:
+                    undo.enter_context(replaced(*replacement))
+            if gc.isenabled():  # a compile makes many objects and little garbage, so collecting only takes time
+                gc.disable()
+                undo.callback(gc.enable)
         helpers = _internal_functions[compile_.variant]
         undo.enter_context(replaced(cuda_target.target_context, "cached_internal_func", helpers))
         undo.callback(current_compile.reset, current_compile.set(compile_))
@@ -63,7 +68,13 @@ def lower(function: Callable, argtypes: tuple, return_type: Any, options: Mappin
         cc=(*target, *["checks"] * checks, *["lines"] * every_line),
         **abi,
     )
-    result, outcome = attempts.compiled(function, tuple(argtypes), (return_type, repr(flags)), run)
+    bits = options.get("default_bits")
+    token = default_bits.narrowed_function.set(function if bits == 32 else None)
+    try:
+        result, outcome = attempts.compiled(function, tuple(argtypes), (return_type, repr(flags), bits), run)
+    finally:
+        default_bits.narrowed_function.reset(token)
+    result.library.default_bits = bits
     result.library.type_annotation, result.library.outcome = result.type_annotation, outcome
     for linked in options.get("link") or ():
         result.library.add_linking_file(linked)

@@ -10,6 +10,7 @@ from numba.cuda.extending import overload
 from ..._model.compile_context import current_compile
 from ..replacing import replaced
 from ..types import Float8
+from . import structs
 
 
 @contextlib.contextmanager
@@ -36,7 +37,7 @@ def supported(lower_cast: Callable[..., Any]) -> Iterator[None]:
         """A variable that also holds other numbers widens as a float32 would. numba-cuda recurses without end."""
         if first != second and isinstance(first, types.Number) and isinstance(second, types.Number):
             first, second = (types.float32 if _is_narrow(kind) else kind for kind in (first, second))
-        return numba_unify(context, first, second)
+        return structs.unified(context, first, second) or numba_unify(context, first, second)
 
     with (
         replaced(CUDATargetContext, "cast", cast),

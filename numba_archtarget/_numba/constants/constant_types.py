@@ -11,10 +11,25 @@ UNKNOWN: Any = object()
 
 # For the name of an attribute, the classes of types on whose values it is a constant.
 EXPOSED: dict[str, tuple[type, ...]] = {"dtype": (types.Array,), "ndim": (types.Array,)}
+CONSTANT_FIELDS: set[str] = set()  # the names of the `Constant` fields of all structs that kernels have made
 
 
 class DeviceAPI:
     """Marks an instruction or a type of the device API. A function that uses one is not plain numba-cuda code."""
+
+
+class Refusing:
+    """A type that explains, in place of Numba's typing error, what its values cannot do."""
+
+    refuse_attribute: Callable[[str], str]
+    refuse_call: Callable[[str, list[types.Type]], str]  # the name of the function or operator, and its arguments
+    refuse_mixing: Callable[[types.Type], str]  # the other type that one variable is to hold
+
+
+class Sliceable:
+    """A type with a constant `shape`, whose values take slices in the form that `slices.py` describes."""
+
+    shape: tuple[int, ...]
 
 
 class Query(DeviceAPI):
@@ -62,7 +77,7 @@ def is_unrolled(kind: types.Type) -> bool:
 
 def constant_of(kind: types.Type) -> Any:
     """The one value that a type has, or UNKNOWN."""
-    if isinstance(kind, types.IntegerLiteral | types.BooleanLiteral | types.StringLiteral):
+    if isinstance(kind, types.Literal) and isinstance(kind, types.Number | types.Boolean | types.StringLiteral):
         return kind.literal_value
     if isinstance(kind, types.Omitted):
         return kind.value

@@ -53,12 +53,16 @@ class EarlyTypes:
             variable.type = types.unliteral(variable.type)
 
     def at(self, loc: Any, compute: Callable[[], Any]) -> Any:
-        """Runs `compute` as a step of typing, so that its errors are given this line."""
-        results = []
-        network = ConstraintNetwork()
-        network.append(_Step(loc=loc, run=lambda: results.append(compute())))
-        network.propagate(self._inferer)
-        return results[0]
+        return at_line(self._inferer, loc, compute)
+
+
+def at_line(inferer: TypeInferer, loc: Any, compute: Callable[[], Any]) -> Any:
+    """Runs `compute` as a step of typing, so that its errors are given this line."""
+    results = []
+    network = ConstraintNetwork()
+    network.append(_Step(loc=loc, run=lambda: results.append(compute())))
+    network.propagate(inferer)
+    return results[0]
 
 
 class _Step(SimpleNamespace):

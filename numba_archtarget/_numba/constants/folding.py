@@ -20,12 +20,14 @@ from numba.cuda.lowering import CUDALower
 from ..._model.compile_context import current_compile
 from ...errors import Error
 from ..compiler import loop_hints, other_compilers
+from ..compiler.overrides import parts
 from ..error_types import TYPING_ERRORS
 from ..replacing import replaced
-from ..types import constant_positions
-from . import attempts, certain_raises, results
+from ..types import constant_fields, constant_positions
+from . import attempts, certain_raises, default_bits, results
 from .constant_types import DeviceAPI, Unrolled
 from .propagation import NAMED, Folder, assignments
+from .rewriting import Rewriter
 
 _numba_pipeline = DefaultPassBuilder.define_untyped_pipeline
 _numba_typeof_expression = TypeInferer.typeof_expr
@@ -71,7 +73,7 @@ class _Choice(NamedTuple):
 
     def __call__(self, inferer: TypeInferer) -> None:
         kind = inferer.typevars[self.name].type
-        if any(isinstance(part, Unrolled) for part in _parts(kind)):
+        if any(isinstance(part, Unrolled) for part in parts(kind)):
             inferer.add_type(self.name, types.unliteral(kind), self.loc)
 
 
@@ -83,7 +85,7 @@ class FoldConstants(FunctionPass):
         FunctionPass.__init__(self)
 
     def run_pass(self, state: Any) -> bool:
-        if any(isinstance(part, DeviceAPI | Unrolled) for kind in state.args for part in _parts(kind)):
+        if any(isinstance(part, DeviceAPI | Unrolled) for kind in state.args for part in parts(kind)):
             state.flags.forceinline = True  # registers have no address that a call could pass
         round_, plain = attempts.current_round.get(), not _uses_device_api(state)
         assert round_ is not None
@@ -106,7 +108,7 @@ class FoldConstants(FunctionPass):
 
 
 def _walk(state: Any, *, plain: bool, rewrite: bool = True, only: set[str] | None = None) -> Folder:
-    folder = Folder(state, plain, rewrite, only)
+    folder = (Rewriter if rewrite else Folder)(state, plain, rewrite, only)
     folder.run()
     return folder
 
@@ -134,20 +136,17 @@ def _is_folded(round_: attempts.Round, state: Any, plain: bool) -> bool:
     return not plain or round_.is_last
 
 
-def _parts(kind: types.Type) -> Iterator[types.Type]:
-    yield kind
-    if isinstance(kind, types.BaseTuple):
-        for member in kind:
-            yield from _parts(member)
-
-
 def _uses_device_api(state: Any) -> bool:
-    ours = (type(part).__module__ for kind in state.args for part in _parts(kind))
-    if constant_positions(state.func_id.func) or any(module.startswith("numba_archtarget.") for module in ours):
+    ours = (type(part).__module__ for kind in state.args for part in parts(kind))
+    function = state.func_id.func
+    if constant_positions(function) or function is default_bits.narrowed_function.get():
+        return True
+    if any(module.startswith("numba_archtarget.") for module in ours):
         return True
     named = (each.value.value for each in assignments(state.func_ir) if isinstance(each.value, NAMED))
     return any(
         isinstance(value, DeviceAPI)
+        or constant_fields(value)
         or (isinstance(value, ModuleType) and value.__name__.startswith("numba_archtarget"))
         for value in named
     )

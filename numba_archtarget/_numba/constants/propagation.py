@@ -1,11 +1,9 @@
 """Constant propagation over Numba's IR."""
 
-import dis
 import enum
 import operator
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import zip_longest
 from types import BuiltinFunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -14,16 +12,14 @@ from numba.cuda import types
 from numba.cuda.core import ir, postproc
 from numba.cuda.core.analysis import compute_cfg_from_blocks
 from numba.cuda.core.consts import ConstantInference
-from numba.cuda.core.imputils import lower_constant
 from numba.cuda.core.ir_utils import build_definitions
-from numba.cuda.dispatcher import CUDADispatcher
 
 from ...errors import CompileError
 from ...target import Target
 from ..error_types import NumbaError
-from ..types import ConstantType, constant_positions
+from ..types import ConstantType
 from . import certain_raises
-from .constant_types import EXPOSED, UNKNOWN, Query, constant_of
+from .constant_types import CONSTANT_FIELDS, EXPOSED, UNKNOWN, Query, Sliceable, constant_of
 from .early_typing import EarlyTypes
 from .evaluation import evaluate, is_literal
 
@@ -34,30 +30,11 @@ def assignments(func_ir: Any) -> Iterator[Any]:
     return (each for block in func_ir.blocks.values() for each in block.body if isinstance(each, ir.assign_types))
 
 
-class _Carrier:
-    """Takes a constant into a device function as the `Constant` arguments of a kernel arrive: in its type."""
-
-    def __init__(self, value: Any) -> None:
-        try:
-            self._numba_type_ = ConstantType(value)
-        except TypeError as error:
-            raise CompileError(str(error)) from None
-
-
-lower_constant(ConstantType)(lambda context, builder, kind, value: context.get_constant_undef(kind))
-
-
 def _read(owner: Any, name: str) -> Any:
     try:
         return getattr(owner, name)
     except AttributeError as error:
         raise CompileError(f"{error}.") from None
-
-
-def _calls_itself(dispatcher: CUDADispatcher) -> bool:
-    function = dispatcher.py_func
-    reads = (each for each in dis.get_instructions(function) if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"))
-    return any(each.argval == function.__name__ for each in reads)
 
 
 class Folder:
@@ -98,8 +75,8 @@ class Folder:
                 if self._is_test(statement):
                     self.tests[label].append(statement.loc)
                 self._fold(statement, label)
-                if self.rewrite:
-                    self._prepare_call(statement.value, block)
+            statement = self._adapt(statement, block)
+            if isinstance(statement, ir.assign_types):
                 self.types.define(statement)
             block.body.append(statement)
         branch = block.terminator
@@ -136,33 +113,9 @@ class Folder:
         elif not is_literal(value) and not isinstance(source, ir.expr_types) and self._is_opaque(value):
             self.changed = True  # it has to go once nothing reads it
 
-    def _prepare_call(self, call: Any, block: Any) -> None:
-        """Gives a device function its constant arguments in the form that suits it."""
-        if getattr(call, "op", None) != "call" or not isinstance(callee := self.value(call.func), CUDADispatcher):
-            return
-        function = callee.py_func
-        names = function.__code__.co_varnames
-        annotated = {names[position] for position in constant_positions(function)}
-
-        def passed(name: str, variable: Any) -> Any:
-            value = self.value(variable)
-            if value is UNKNOWN:
-                return variable
-            if name in annotated and not is_literal(value):
-                source = ir.Global(name, self.types.at(call.loc, lambda: _Carrier(value)), call.loc)
-            elif is_literal(value) and _calls_itself(callee):
-                # Numba compiles a function again for a literal, and recursion cannot cross from one copy to another.
-                source = ir.Const(value, call.loc, use_literal_type=False)
-            else:
-                return variable
-            assignment = ir.Assign(source, block.scope.make_temp(call.loc), call.loc)
-            block.body.append(assignment)
-            self.types.define(assignment)
-            self.changed = True
-            return assignment.target
-
-        call.args = [passed(name, each) for name, each in zip_longest(names[: len(call.args)], call.args)]
-        call.kws = tuple((name, passed(name, each)) for name, each in call.kws)
+    def _adapt(self, statement: Any, block: Any) -> Any:
+        """The statement to append to the block in place of this one. `Rewriter` may append others before it."""
+        return statement
 
     def _is_worth_replacing(self, source: Any, value: Any) -> bool:
         if isinstance(source, ir.arg_types):
@@ -170,6 +123,8 @@ class Folder:
         if not isinstance(source, ir.expr_types) or source.op in ("build_tuple", "exhaust_iter"):
             return False
         if is_literal(value) or isinstance(value, Target) or (type(value) is tuple and all(map(is_literal, value))):
+            return True
+        if source.op == "getattr" and self._constant_field(source.value, source.attr) is not UNKNOWN:
             return True
         return source.op != "phi" and any(self._is_opaque(self.value(each)) for each in source.list_vars())
 
@@ -228,7 +183,7 @@ class Folder:
         if owner is UNKNOWN:
             if not self.plain and name in EXPOSED and isinstance(kind := self.types.of(variable), EXPOSED[name]):
                 return getattr(kind, name)
-            return UNKNOWN
+            return self._constant_field(variable, name)
         if isinstance(owner, ModuleType):
             # Special registers such as cuda.laneid are attributes of numba's modules, but no values.
             value = getattr(owner, name, UNKNOWN)
@@ -241,8 +196,20 @@ class Folder:
             return getattr(owner, name, UNKNOWN)
         return getattr(owner, name, UNKNOWN) if isinstance(owner, types.Number) and name == "bitwidth" else UNKNOWN
 
+    def _constant_field(self, variable: Any, name: str) -> Any:
+        if name in CONSTANT_FIELDS and not self.plain and self.value(variable) is UNKNOWN:
+            kind = self.types.of(variable)
+            if isinstance(kind, types.BaseNamedTuple) and name in kind.fields:
+                field = kind[kind.fields.index(name)]
+                return field.value if isinstance(field, ConstantType) else UNKNOWN
+        return UNKNOWN
+
     def _call(self, call: Any) -> Any:
         function = self.value(call.func)
+        if function is len and not self.plain and len(call.args) == 1 and self.value(call.args[0]) is UNKNOWN:
+            kind: Any = self.types.of(call.args[0])
+            if isinstance(kind, types.BaseTuple | Sliceable):
+                return len(kind) if isinstance(kind, types.BaseTuple) else kind.shape[0]
         asks_target = isinstance(function, MethodType) and isinstance(function.__self__, Target)
         if self.rewrite and (isinstance(function, Query) or asks_target):
             args, keywords = list(map(self.value, call.args)), {name: self.value(each) for name, each in call.kws}

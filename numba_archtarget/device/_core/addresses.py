@@ -8,12 +8,11 @@ from numba.cuda import cgutils, types
 from ..._numba.types import element_of
 from ...errors import CompileError
 from .checks import check
-from .code import Code, Value
+from .code import SHARED_SPACE, Code, Value
 from .proxies import Access
 from .ptx import emit
 
 _BYTE = ir.IntType(8)
-_SHARED_SPACE = 3
 
 
 def itemsize(dtype: types.Type) -> int:
@@ -67,11 +66,16 @@ class Address:
     def pointer(self, code: Code, nbytes: int = 1) -> ir.Value:
         """An LLVM pointer for an access of `nbytes`, which must be contiguous and aligned to their size."""
         if self._is_shared:
-            return code.builder.inttoptr(self.shared(code, nbytes).ir, _BYTE.as_pointer(_SHARED_SPACE))
+            return code.builder.inttoptr(self.shared(code, nbytes).ir, _BYTE.as_pointer(SHARED_SPACE))
         self._refuse_misaligned(code, nbytes)
         pointer = code.builder.bitcast(self._generic(code, nbytes), _BYTE.as_pointer())
         _check_aligned(code, Value(code, types.uint64, code.builder.ptrtoint(pointer, ir.IntType(64))), nbytes)
         return pointer
+
+    def generic(self, code: Code) -> ir.Value:
+        """An LLVM pointer that names no address space."""
+        pointer = self.pointer(code)
+        return code.builder.addrspacecast(pointer, _BYTE.as_pointer()) if pointer.type.addrspace else pointer
 
     def shared(self, code: Code, nbytes: int = 1) -> Value:
         """The uint32 address in shared memory."""
@@ -86,7 +90,7 @@ class Address:
             return address
         pointer = self.pointer(code, nbytes)
         check_space(code, pointer, "shared")
-        shared = code.builder.addrspacecast(pointer, _BYTE.as_pointer(_SHARED_SPACE))
+        shared = code.builder.addrspacecast(pointer, _BYTE.as_pointer(SHARED_SPACE))
         return Value(code, types.uint32, code.builder.ptrtoint(shared, ir.IntType(32)))
 
     def in_global(self, code: Code, nbytes: int = 1) -> Value:

@@ -7,11 +7,12 @@ from typing import Any
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
-from ..._frontend import kernel_state
+from ..._frontend import block, kernel_state
 from ..._numba.constants.constant_types import UNKNOWN, constant_of, is_unrolled
 from ...errors import CompileError
 
 Operand = Any  # a `Value`, or a Python number that stands for one
+SHARED_SPACE = 3  # LLVM's number for it
 
 _KINDS = {types.Integer: "an integer", types.Boolean: "a boolean", types.Array: "an array", types.Number: "a number"}
 
@@ -44,6 +45,7 @@ class Value:
     def __init__(self, code: "Code", type: types.Type, value: ir.Value | None = None) -> None:
         self.code, self.type = code, type
         self.ir: Any = value
+        self.parts: Sequence[Value] = ()  # its members, if this call has just put them together
 
     @property
     def constant(self) -> Any:
@@ -61,7 +63,7 @@ class Value:
         """The members of a tuple; anything else is its own only item."""
         if not isinstance(self.type, types.BaseTuple):
             return [self]
-        return [
+        return [*self.parts] or [
             Value(self.code, kind, None if self.ir is None else self.code.builder.extract_value(self.ir, position))
             for position, kind in enumerate(self.type)
         ]
@@ -74,6 +76,8 @@ class Value:
         return self
 
     def to(self, kind: types.Type) -> "Value":
+        if kind is self.type:
+            return self
         return Value(self.code, kind, self.code.context.cast(self.code.builder, self.ir, self.type, kind))
 
     def bitcast(self, kind: types.Type) -> "Value":
@@ -82,6 +86,8 @@ class Value:
     def member(self, name: str) -> "Value":
         """A run-time member of a `DeviceType`."""
         position = list(self.type.members).index(name)
+        if self.parts:
+            return self.parts[position]
         return Value(self.code, self.type.members[name], self.code.builder.extract_value(self.ir, position))
 
     __add__ = __radd__ = _arithmetic("add")
@@ -123,6 +129,9 @@ class Code:
 
     def __init__(self, name: str, context: Any = None, builder: Any = None) -> None:
         self.name, self.context, self.builder = name, context, builder
+        self.resolved: dict[
+            Any, Callable[..., Value]
+        ] = {}  # the functions that it has called, by their operands' types
 
     def require(self, feature: str) -> None:
         kernel_state.require(self.builder, feature, self.name)
@@ -147,7 +156,9 @@ class Code:
         whole = self.context.get_constant_undef(kind)
         for position, part in enumerate(parts):
             whole = self.builder.insert_value(whole, part.ir, position)
-        return Value(self, kind, whole)
+        result = Value(self, kind, whole)
+        result.parts = parts
+        return result
 
     def select(self, condition: Value, if_true: Value, if_false: Operand) -> Value:
         kind = types.unliteral(if_true.type)
@@ -157,6 +168,13 @@ class Code:
     def when(self, condition: Value, likely: bool | None = None) -> Iterator[None]:
         with self.builder.if_then(condition.to(types.boolean).ir, likely):
             yield
+
+    @contextmanager
+    def loop(self, start: Operand, stop: Operand) -> Iterator[Value]:
+        """Repeats the code that is appended meanwhile for each uint32 of a range."""
+        first, end = (self.value(each, types.uint32).ir for each in (start, stop))
+        with cgutils.for_range(self.builder, end, first, first.type) as loop:
+            yield Value(self, types.uint32, loop.index)
 
     def variable(self, kind: types.Type, count: int = 1) -> Slots:
         element = self.context.get_data_type(kind)
@@ -182,3 +200,14 @@ class Code:
         """The thread's position in its block, in the order that forms warps."""
         x, y, z = (self.special(f"tid.{axis}") for axis in "xyz")
         return x + self.special("ntid.x") * (y + self.special("ntid.y") * z)
+
+    def block_threads(self) -> Value:
+        """The threads of the block, which is a constant if the kernel names them."""
+        named = Value(self, types.uint32, block.threads(self.builder))
+        x, y, z = (self.special(f"ntid.{axis}") for axis in "xyz")
+        return self.select(named.ne(0), named, x * y * z)
+
+    def shared(self, address: Value, dtype: types.Type) -> Slots:
+        """The shared memory at an address, as values of that type."""
+        pointer = self.builder.inttoptr(address.ir, self.context.get_data_type(dtype).as_pointer(SHARED_SPACE))
+        return Slots(Value(self, types.CPointer(dtype), pointer))

@@ -7,10 +7,12 @@ A type checker holds a kernel's call to the definition's annotations. So a run-t
 annotated `Operand`, which admits anything, although the definition receives a `Value`.
 """
 
+import difflib
+import functools
 import inspect
 import typing
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Annotated, Any, ParamSpec, TypeVar
+from typing import Annotated, Any, ClassVar, ParamSpec, TypeVar
 
 from numba.cuda import types
 from numba.cuda.extending import (
@@ -23,9 +25,11 @@ from numba.cuda.extending import (
 )
 from numba.cuda.typing.templates import AbstractTemplate, AttributeTemplate, Signature, infer_global
 
+from ..._frontend import kernel_state
+from ..._numba.compiler import overrides
 from ..._numba.constants import constant_types
 from ..._numba.constants.constant_types import UNKNOWN, constant_of, type_of_constant
-from ...errors import CompileError, Error
+from ...errors import CompileError, Error, listing
 from .code import Code, Value
 from .documentation import MEMBERS, Member, as_called, is_constant
 
@@ -36,6 +40,14 @@ Steps = Generator[types.Type | None, Code, Any]  # it returns a Value, unless it
 Definition = Callable[..., Steps]
 
 _CONSTANT_KINDS = {int: "an integer", bool: "True or False", str: "a string"}
+_SPELLINGS = {
+    "bool": "A test for truth",
+    "cast": "A cast",
+    "getitem": "This subscript",
+    "getiter": "Iteration",
+    "matmul": "The matrix product",
+    "setitem": "This assignment",
+}
 
 
 class Instruction(constant_types.DeviceAPI):
@@ -75,12 +87,12 @@ class Instruction(constant_types.DeviceAPI):
         if self._needs:
             code.require(self._needs)
         steps = self._start(code, [Value(code, *argument) for argument in zip(argtypes, args, strict=True)], keywords)
-        kind = next(steps)
-        try:
-            steps.send(code)
-        except StopIteration as stop:
-            return context.get_dummy_value() if kind in (None, types.void) else stop.value.to(kind).ir
-        raise AssertionError(f"{self.name} yields twice")
+        result = appended(steps, code)
+        return context.get_dummy_value() if result is None else result.ir
+
+    def _inlined(self, args: Sequence[types.Type], kws: Mapping[str, types.Type], *receiver: types.Type) -> Signature:
+        result = self._result_type((*receiver, *args, *kws.values()), tuple(kws))
+        return overrides.inlined(result, args, kws, functools.partial(self._lower, keywords=tuple(kws)), *receiver)
 
     def _start(self, code: Code, values: Sequence[Value], keywords: Sequence[str]) -> Steps:
         split = len(values) - len(keywords)
@@ -96,6 +108,16 @@ class Instruction(constant_types.DeviceAPI):
             else:
                 bound.arguments[name] = _argument(code, parameter, given)
         return self._definition(*bound.args, **bound.kwargs)
+
+
+def appended(steps: Steps, code: Code) -> Any:
+    """Runs a definition to its end, and returns its value. One definition can so be part of another."""
+    kind = next(steps)
+    try:
+        steps.send(code)
+    except StopIteration as stop:
+        return None if kind in (None, types.void) else stop.value.to(kind)
+    raise AssertionError(f"{code.name} yields twice")
 
 
 def _argument(code: Code, parameter: inspect.Parameter, given: Any) -> Any:
@@ -128,8 +150,11 @@ def _constant(code: Code, parameter: inspect.Parameter, kind: types.Type) -> Any
     return value
 
 
-class DeviceType(types.Type, constant_types.DeviceAPI):
+class DeviceType(types.Type, constant_types.DeviceAPI, constant_types.Refusing):
     """A type whose name is its identity, and whose values are made of `members`."""
+
+    # The nearest thing that is offered, by the names of attributes, functions and operators that are not.
+    instead: ClassVar[Mapping[str, str]] = {}
 
     def __init_subclass__(cls) -> None:
         register_model(cls)(_MembersModel)
@@ -138,6 +163,23 @@ class DeviceType(types.Type, constant_types.DeviceAPI):
         self.members = members
         super().__init__(name)
 
+    def refuse_attribute(self, name: str) -> str:
+        offered = sorted({each for kind in type(self).__mro__ for each in MEMBERS.get(kind, ()) if each[0] != "_"})
+        close = [f"Did you mean `.{each}`?" for each in difflib.get_close_matches(name, offered, n=1)]
+        hint = self.instead.get(name) or next(iter(close), f"It has {listing(offered, 'and') or 'no attributes'}.")
+        return f"{self} has no attribute `{name}`. {hint}"
+
+    def refuse_call(self, name: str, argtypes: list[types.Type]) -> str:
+        given = ", ".join(str(types.unliteral(kind)) for kind in argtypes)
+        hint = self.instead.get(name) or self.instead.get(
+            "", f"The API reference lists what a {type(self).__name__} has."
+        )
+        return f"{_SPELLINGS.get(name, f'`{name}`')} is not offered for ({given}). {hint}"
+
+    def refuse_mixing(self, other: types.Type) -> str:
+        hint = self.instead.get("=", "Give each its own name.")
+        return f"One variable cannot hold both {self} and {types.unliteral(other)}. {hint}"
+
 
 class _MembersModel(core_models.StructModel):
     def __init__(self, manager: Any, kind: DeviceType) -> None:
@@ -145,27 +187,18 @@ class _MembersModel(core_models.StructModel):
 
 
 class _Callee(types.Callable):
-    """The type of an instruction, of a method with its receiver, and of either with the keywords of one call."""
+    """The type of an instruction, or of a method with its receiver."""
 
-    def __init__(self, instruction: Instruction, receiver: types.Type | None = None, keywords: Any = ()) -> None:
-        self.instruction, self.receiver, self.keywords = instruction, receiver, tuple(keywords)
-        self.leading = () if receiver is None else (receiver,)
+    def __init__(self, instruction: Instruction, *receiver: types.Type) -> None:
+        self.instruction, self.receiver = instruction, receiver
         super().__init__(instruction.name)
 
     @property
     def key(self) -> Any:
-        return self.instruction, self.receiver, self.keywords
+        return self.instruction, self.receiver
 
     def get_call_type(self, context: Any, args: Sequence[types.Type], kws: Mapping[str, types.Type]) -> Signature:
-        kws = dict(kws)
-        argtypes = (*args, *kws.values())
-        result = self.instruction._result_type((*self.leading, *argtypes), tuple(kws))
-        # Numba passes on just what the call spells out, and the receiver's type says which were keywords.
-        names = [*(f"_{position}" for position in range(len(args))), *kws]
-        spelled = inspect.Signature(
-            [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names]
-        )
-        return Signature(result, argtypes, _Callee(self.instruction, self.receiver, kws), spelled)
+        return self.instruction._inlined(args, dict(kws), *self.receiver)
 
     def get_call_signatures(self) -> tuple[tuple[()], bool]:
         return (), True
@@ -179,15 +212,10 @@ class _Function(_Callee, types.Dummy):
 
 
 register_model(_Function)(core_models.OpaqueModel)
-register_model(_Callee)(lambda manager, kind: manager.lookup(kind.receiver))
+register_model(_Callee)(lambda manager, kind: manager.lookup(*kind.receiver))
 typeof_impl.register(Instruction)(lambda value, context: _Function(value))
-
-
-@lower_builtin(_Callee, _Callee, types.VarArg(types.Any))
-def _lower_call(context: Any, builder: Any, signature: Signature, args: Sequence[Any]) -> Any:
-    callee, *argtypes = signature.args
-    values = args if callee.leading else args[1:]
-    return callee.instruction._lower(context, builder, (*callee.leading, *argtypes), values, callee.keywords)
+# Only numba-cuda's own compiles come here, and are told how to get one of ours.
+lower_builtin(_Callee, types.VarArg(types.Any))(lambda *call: kernel_state.active_target())
 
 
 def _name_of(definition: Definition) -> str:
@@ -262,8 +290,21 @@ def expose(owner: type, **docs: str) -> None:
         _add_attribute(owner, name, resolve, lower)
 
 
-def operation(function: Any, owner: type, *, position: int = 0) -> Callable[[Definition], Definition]:
-    """Defines an operator or a built-in, where the operand at `position` has a type of the class `owner`."""
+def function(owner: type, *functions: Any) -> Callable[[Definition], Definition]:
+    """Defines what these functions of Python's or NumPy's do when an argument has a type of the class `owner`."""
+
+    def define(definition: Definition) -> Definition:
+        for each in functions:
+            overrides.register(each, owner, Instruction(definition, each.__name__)._inlined)
+        return definition
+
+    return define
+
+
+def operation(
+    function: Any, owner: type, when: Callable[[Sequence[types.Type]], bool] | None = None
+) -> Callable[[Definition], Definition]:
+    """Defines an operator or a built-in `when` it has certain operands: by default a first one of the class `owner`."""
 
     def define(definition: Definition) -> Definition:
         _, member = _member(owner, definition, function.__name__, None)
@@ -275,7 +316,7 @@ def operation(function: Any, owner: type, *, position: int = 0) -> Callable[[Def
             prefer_literal = True
 
             def generic(self, args: Sequence[types.Type], kws: Any) -> Signature | None:
-                if len(args) > position and isinstance(args[position], owner):
+                if args and (when(args) if when else isinstance(args[0], owner)):
                     return Signature(member._result_type(args), args, None)
                 return None
 

@@ -1,11 +1,13 @@
 """Where each element of a shared-memory tile lies. TMA, the tensor cores and indexing all read it from here."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..._model.dtypes import ELEMENTS, Element
 from ...errors import CompileError
+from .subscripts import Pick
 
 CHUNK_BYTES = 16  # a swizzle moves chunks of this size
 ATOM_ROWS = 8  # and its pattern repeats after this many rows
@@ -61,6 +63,10 @@ class Layout:
         return cls.dense((*outer, box[-1]), element, swizzle)
 
     @property
+    def T(self) -> "Layout":
+        return replace(self, transposed=not self.transposed)
+
+    @property
     def visible_shape(self) -> tuple[int, ...]:
         return self.shape[::-1] if self.transposed else self.shape
 
@@ -97,15 +103,46 @@ class Layout:
         panel, within = divmod(column, self.panel_columns) if self.swizzle else (0, column)
         return panel * self.panel_stride + within * self.element.itemsize
 
-    def item(self, count: int) -> "Layout":
-        """What is left when the first `count` axes are indexed."""
-        steps = [stride for stride, extent in zip(self.strides[:count], self.shape, strict=False) if extent > 1]
-        alignment = math.gcd(self.alignment, *steps)
-        return replace(self, shape=self.shape[count:], strides=self.strides[count:], alignment=alignment)
+    def sliced(self, picks: Sequence[Pick]) -> "Layout":
+        """The view that takes this of each stored axis. It is aligned as far as its start is known to be."""
+        *outer, last = picks
+        if not last.is_kept or last.step != 1:
+            raise CompileError(
+                f"A view of a {self} keeps neighbours along its contiguous axis. For one element of each row, "
+                "write `j : j + 1`, and for a step take the slice of `fragments.load(tile)`."
+            )
+        kept = [(pick, stride) for pick, stride in zip(outer, self.strides, strict=True) if pick.is_kept]
+        breaks_rows = kept and (not outer[-1].is_kept or outer[-1].step != 1)
+        if any(pick.step < 0 for pick in outer) or (self.swizzle and breaks_rows):
+            raise CompileError(f"A view of a {self} cannot reverse an axis, or skip rows if there is a swizzle.")
+        offsets = [
+            stride * (pick.multiple if pick.is_kept else 1)  # so that the type is the same for each index
+            for pick, stride, extent in zip(outer, self.strides, self.shape, strict=False)
+            if extent > 1
+        ]
+        return replace(
+            self,
+            shape=(*(pick.length for pick, _ in kept), last.length),
+            strides=tuple(stride * pick.step for pick, stride in kept),
+            alignment=math.gcd(self.alignment, *offsets, self._misalignment(last)),
+            transposed=self.transposed and bool(kept),
+        )
+
+    def _misalignment(self, columns: Pick) -> int:
+        if self.swizzle:
+            step, width = self.part(1, columns.length)[1], self.panel_columns
+            if columns.multiple % step == 0:
+                return 0
+            if not isinstance(columns.start, int) or columns.start % width + columns.length > width:
+                raise CompileError(
+                    f"{columns.length} columns of a {self} start at a multiple of {step}, or lie within one panel of "
+                    f"{width}. Write a run-time start as `{step} * i`, or use `.columns(start, {columns.length})`."
+                )
+        return columns.multiple * self.element.itemsize
 
     def part(self, axis: int, count: int) -> tuple["Layout", int]:
         """The view of `count` stored rows (axis 0) or columns (axis 1), and what its start must be a multiple of."""
-        shape = (count, self.shape[1]) if axis == 0 else (self.shape[0], count)
+        shape = (count, self.shape[1]) if axis == 0 else (*self.shape[:-1], count)
         if axis == 0:
             step = self.alignment // math.gcd(self.alignment, self.pitch)
         elif not self.swizzle:
@@ -123,7 +160,8 @@ class Layout:
         if self.alignment < needed:
             raise CompileError(
                 f"{what} needs a tile that is aligned to {needed} B, but this {self} is a slice of a larger tile, "
-                f"and aligned only to {self.alignment} B. Make each slice a multiple of {needed} B."
+                f"and aligned only to {self.alignment} B. Make each slice a multiple of {needed} B, and write a "
+                "run-time start as a multiple, such as `64 * i`, or use .rows."
             )
 
     def __str__(self) -> str:

@@ -1,85 +1,159 @@
-"""Matrices in the registers of a warpgroup, used without knowing which thread holds which element.
+"""Matrices and vectors in the registers of a group of threads, used without knowing which thread holds which element.
 
-Arithmetic, comparisons and broadcasting are NumPy's. Accumulators take part as fragments do.
-What is to meet 128 rows from tensor memory is made with `warp_rows=32`.
+Operators, broadcasting, slices, reductions and NumPy's functions mean what they do in NumPy. Accumulators take part
+as fragments do. A `layout` says how the threads share the elements, and by default it is that of `wgmma`.
 """
 
-import functools
 from typing import Any
 
+import numpy as np
 from numba.cuda import types
 
 from ..._numba.compiler import calls
 from ...errors import CompileError
+from .._core import scalars
 from .._core.code import Operand, Value
 from .._core.definition import Constant, Steps, instruction
-from ..tiles import Tile, matrix_layout
+from .._core.threads import MAX_THREADS, WARP
+from ..tiles import Tile
+from . import _layout, _reductions  # noqa: F401  (the second gives fragments their reductions)
+from ._arrays import array_axes, check_tile, read_array
 from ._conversion import reader
-from ._math import as_numba_does, elementwise, extremum, joint_fragment, joint_shape, joint_type
-from ._memory import array_axes, read_array, read_tile
-from ._types import WARP_ROWS, Distributed, Fragment, built, column_step, first_cell, fragment_of
+from ._math import chosen, filled, joint_fragment, operated
+from ._memory import read_tile
+from ._scattered import atomic_add, gather, scatter
+from ._types import Distributed, Fragment, FragmentLayout, built, first_cell, fragment_of
 
-__all__ = ["apply", "column_indices", "from_registers", "full", "load", "maximum", "minimum", "row_indices", "where"]
+__all__ = [
+    "apply",
+    "atomic_add",
+    "column_indices",
+    "from_registers",
+    "full",
+    "gather",
+    "load",
+    "maximum",
+    "minimum",
+    "mma_layout",
+    "row_indices",
+    "scatter",
+    "striped_layout",
+    "where",
+]
+
+
+def _described(layout: _layout.Layout) -> Steps:
+    code = yield FragmentLayout(layout)
+    return code.make(FragmentLayout(layout))
+
+
+@instruction()
+def mma_layout() -> Steps:
+    """Returns the layout of `mma.sync`, in which each warp has a fragment of its own."""
+    return _described(_layout.MMA)
+
+
+@instruction()
+def striped_layout(threads: Constant[int], vector: Constant[int], across: Constant = None) -> Steps:
+    """Returns a layout for memory-bound work, in which each thread has runs of `vector` neighbours of a row.
+
+    `threads` hold one fragment: a warp, a warpgroup, or the whole of a block that names its `threads`. `across` of
+    them, by default all, share each row. Runs of 16 B make the fastest loads and stores.
+    """
+    across = threads if across is None else across
+    is_power = all(type(each) is int and each > 0 and each.bit_count() == 1 for each in (threads, vector, across))
+    if not (is_power and WARP <= threads <= MAX_THREADS and across <= threads):
+        raise CompileError(
+            f"fragments.striped_layout takes powers of two: {WARP} to {MAX_THREADS} threads, a vector, and at most as "
+            f"many threads across, not {threads}, {vector} and {across}."
+        )
+    return _described(_layout.striped(threads, vector, across))
+
+
+def _kind(shape: Any, dtype: Any, warp_rows: int, layout: Value | None) -> Fragment:
+    shape = (shape,) if type(shape) is int else shape
+    if warp_rows not in _layout.BY_WARP_ROWS:
+        raise CompileError(f"`warp_rows` is 16, or 32 for a multiple of 128 rows, not {warp_rows}.")
+    given = layout and layout.expect(FragmentLayout, "`layout`").type.layout
+    return Fragment(shape, dtype, given or _layout.BY_WARP_ROWS[warp_rows])
 
 
 @instruction()
 def full(
-    shape: Constant, value: Operand, dtype: Constant = types.float32, warp_rows: Constant[int] = WARP_ROWS
+    shape: Constant,
+    value: Operand,
+    dtype: Constant = types.float32,
+    warp_rows: Constant[int] = 16,
+    layout: Operand = None,
 ) -> Steps:
-    """Returns a fragment with one value in every element."""
-    kind = Fragment(shape, dtype, warp_rows)
-    if not isinstance(value.type, types.Number | types.Boolean):
-        raise CompileError(f"fragments.full takes a number as the value, not {value.type}.")
-    code = yield kind
-    return built(code, kind, reader(value, kind.working_type))
+    """Returns a fragment with one value in every element.
+
+    Here and elsewhere, `layout` is another fragment's `.layout`, or one that this module returns. `warp_rows=32` is
+    short for the layout of 128 rows from tensor memory.
+    """
+    return filled(_kind(shape, dtype, warp_rows, layout), value)
 
 
-def _indices(axis: int, count: int, start: Value, warp_rows: int = WARP_ROWS) -> Steps:
+def _indices(kind: Fragment, axis: int, start: Value) -> Steps:
     start.expect(types.Integer, "the start")
-    kind = Fragment((1, count) if axis else (count, 1), types.int32, warp_rows)
     code = yield kind
     first = start.to(types.int32) + first_cell(code, kind)[axis]
-    return built(code, kind, lambda row, column: first + (kind.row_step(row) + column_step(column)))
+    return built(code, kind, lambda *cell: first + kind.steps[axis][cell[axis]])
 
 
 @instruction()
-def row_indices(count: Constant[int], start: Operand = 0, warp_rows: Constant[int] = WARP_ROWS) -> Steps:
+def row_indices(
+    count: Constant[int], start: Operand = 0, warp_rows: Constant[int] = 16, layout: Operand = None
+) -> Steps:
     """Returns the (count, 1) fragment of int32 that counts up from `start`."""
-    return _indices(0, count, start, warp_rows)
+    return _indices(_kind((count, 1), types.int32, warp_rows, layout), 0, start)
 
 
 @instruction()
-def column_indices(count: Constant[int], start: Operand = 0) -> Steps:
+def column_indices(count: Constant[int], start: Operand = 0, layout: Operand = None) -> Steps:
     """Returns the (1, count) fragment of int32 that counts up from `start`."""
-    return _indices(1, count, start)
+    return _indices(_kind((1, count), types.int32, 16, layout), 1, start)
 
 
 @instruction()
 def load(
-    source: Operand, shape: Constant = None, origin: Operand = None, warp_rows: Constant[int] = WARP_ROWS
+    source: Operand,
+    shape: Constant = None,
+    origin: Operand = None,
+    warp_rows: Constant[int] = 16,
+    layout: Operand = None,
+    fill: Operand = 0,
 ) -> Steps:
     """Loads a tile as a fragment, or the part of an array that has `shape` and starts at `origin`.
 
-    Elements beyond the edges of the array are 0.
+    Elements beyond the edges of the array are `fill`.
     """
     if isinstance(source.type, Tile):
-        kind = Fragment(matrix_layout(source).visible_shape, source.type.dtype, warp_rows)
-        if shape not in (None, kind.shape) or origin is not None:
-            raise CompileError("fragments.load reads the whole of a tile. Take a part with .rows and .columns.")
+        if source.type.ndim > 2:
+            raise CompileError(f"fragments.load takes a 2-D tile, not a {source.type.layout}. Index its first axes.")
+        kind = _kind(shape or source.type.shape, source.type.dtype, warp_rows, layout)
+        if kind.size != np.prod(source.type.shape) or origin is not None:
+            raise CompileError("fragments.load reads the whole of a tile. Take a slice of the tile.")
+        check_tile(source, kind)
         yield kind
         return read_tile(source, kind)
-    kind = Fragment(shape, source.expect(types.Array, "the source, if not a tile").type.dtype, warp_rows)
+    kind = _kind(shape, source.expect(types.Array, "the source, if not a tile").type.dtype, warp_rows, layout)
     array_axes(source, kind, origin)
+    next(filled(kind, fill))
     yield kind
-    return read_array(source, kind, origin)
+    return read_array(source, kind, origin, fill)
 
 
 @instruction()
 def from_registers(
-    registers: Operand, shape: Constant, dtype: Constant = types.float32, warp_rows: Constant[int] = WARP_ROWS
+    registers: Operand,
+    shape: Constant,
+    dtype: Constant = types.float32,
+    warp_rows: Constant[int] = 16,
+    layout: Operand = None,
 ) -> Steps:
     """Returns the fragment whose `.registers` are this tuple."""
-    kind = Fragment(shape, dtype, warp_rows)
+    kind = _kind(shape, dtype, warp_rows, layout)
     if [item.type for item in registers.items] != list(kind.storage()):
         raise CompileError(f"{kind} is {len(kind.order)} registers of {kind.register}, not {registers.type}.")
     code = yield kind
@@ -103,34 +177,24 @@ def apply(function: Operand, *operands: Operand, args: Operand = None) -> Steps:
         raise CompileError(f"fragments.apply cannot call {function.type} on ({', '.join(map(str, dtypes))}).")
     kind = joint_fragment(matrices, types.unliteral(result))
     code = yield kind
-    compute = as_numba_does(function.type, dtypes, code)
-    readers: dict[Value, Any] = {matrix: reader(matrix, matrix.type.working_type) for matrix in matrices}
+    compute = scalars.as_numba_does(function.type, code, *dtypes)
+    readers: dict[Value, Any] = {matrix: reader(matrix, matrix.type.working_type, kind) for matrix in matrices}
     return built(code, kind, lambda *cell: compute(*(readers[x](*cell) if x in readers else x for x in operands)))
 
 
 @instruction()
 def where(condition: Operand, if_true: Operand, if_false: Operand) -> Steps:
-    """Picks each element from `if_true` or `if_false`, which are fragments or numbers, by `condition`."""
-    operands = [condition, if_true, if_false]
-    joint_shape(operands)
-    dtype = joint_type(operands[1:])
-    return elementwise(operands, [types.boolean, dtype, dtype], dtype, lambda code: code.select)
-
-
-def _extreme(which: str, *operands: Value) -> Steps:
-    joint_shape(operands)
-    dtype = joint_type(operands)
-    dtype = types.int32 if dtype == types.boolean else dtype
-    return elementwise(operands, [dtype] * 2, dtype, lambda code: functools.partial(extremum, which))
+    """Picks each element from `if_true` or `if_false`, which are fragments or numbers, as `np.where` does."""
+    return chosen(condition, if_true, if_false)
 
 
 @instruction()
 def maximum(left: Operand, right: Operand) -> Steps:
-    """Returns the elementwise maximum. If one of two elements is NaN, the result is the other."""
-    return _extreme("max", left, right)
+    """Returns the elementwise maximum. If one of two elements is NaN, the result is the other, as with `np.fmax`."""
+    return operated(scalars.FUNCTIONS[np.fmax]._replace(takes="numbers"), left, right)
 
 
 @instruction()
 def minimum(left: Operand, right: Operand) -> Steps:
-    """Returns the elementwise minimum. If one of two elements is NaN, the result is the other."""
-    return _extreme("min", left, right)
+    """Returns the elementwise minimum. If one of two elements is NaN, the result is the other, as with `np.fmin`."""
+    return operated(scalars.FUNCTIONS[np.fmin]._replace(takes="numbers"), left, right)

@@ -14,6 +14,7 @@ from .._core.code import Value
 from .._core.definition import Constant, Steps, method
 from .._core.ptx import emit
 from ..formats import NARROW
+from ._exchange import in_layout
 from ._types import Distributed, built, cells_of, fragment_of, registers_of
 
 _BYTES = (types.int8, types.uint8)
@@ -40,17 +41,17 @@ def converted(matrix: Value, dtype: types.Type) -> Value:
             halves = [emit(code, text, pair, results=[types.uint16], pure=True)[0] for pair in halves]
         return fragment_of(code, kind, halves)
     through_float32 = matrix.type.element.itemsize <= 2 and dtype in (*NARROW, types.float32)
-    return built(code, kind, reader(matrix, types.float32 if through_float32 else matrix.type.working_type))
+    return built(code, kind, reader(matrix, types.float32 if through_float32 else matrix.type.working_type, kind))
 
 
-def reader(operand: Value, dtype: types.Type) -> Callable[[int, int], Value]:
-    """Gives each of the thread's elements of a matrix or a number, broadcast and converted."""
+def reader(operand: Value, dtype: types.Type, like: Distributed) -> Callable[[int, int], Value]:
+    """Gives each of the thread's elements of a matrix or a number, converted, and broadcast to the cells of `like`."""
     if not isinstance(operand.type, Distributed):
         cells = [[operand.to(dtype)]]
     elif isinstance(operand.type.dtype, Float8):
-        return reader(converted(operand, types.float16), dtype)
+        return reader(converted(operand, types.float16), dtype, like)
     else:
-        cells = [[_cast(cell, dtype) for cell in row] for row in cells_of(operand)]
+        cells = [[_cast(cell, dtype) for cell in row] for row in cells_of(in_layout(operand, like.layout))]
     return lambda row, column: cells[row % len(cells)][column % len(cells[0])]
 
 

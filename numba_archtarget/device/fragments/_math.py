@@ -1,57 +1,61 @@
-"""Elementwise arithmetic on fragments and accumulators, with NumPy's broadcasting, and reductions along rows."""
+"""Elementwise operators and functions on fragments and accumulators, with NumPy's broadcasting."""
 
 import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numba.cuda import types
 
-from ..._numba.compiler import calls
 from ..._numba.types import element_of
 from ...errors import CompileError
-from .._core.code import Code, Operand, Value
-from .._core.definition import Constant, Steps, attribute, method, operation
-from .._core.ptx import emit
+from .._core import scalars
+from .._core.code import Operand, Value
+from .._core.definition import Constant, Steps, appended, function, method, operation
+from .._core.scalars import FUNCTIONS, Function, Scalar
 from ._conversion import reader
-from ._types import (
-    QUAD,
-    Accumulator,
-    Distributed,
-    Fragment,
-    built,
-    column_step,
-    computed,
-    first_cell,
-    fragment_of,
-    overwrite,
-    registers_of,
-    shuffled,
-)
+from ._exchange import check_movable, is_free, whole
+from ._types import Accumulator, Distributed, Fragment, built, computed, first_cell, overwrite
 
-Scalar = Callable[..., Value]  # computes one element
+_MAX_PRODUCTS = 8  # a constant power up to this is multiplied out
 
 
-def joint_shape(operands: Sequence[Value]) -> tuple[int, int]:
+def joint_shape(operands: Sequence[Value]) -> tuple[int, ...]:
     name = operands[0].code.name
     for operand in operands:
-        if not isinstance(operand.type, Distributed | types.Number | types.Boolean):
-            raise CompileError(f"{name} takes fragments, accumulators and numbers, not {operand.type}.")
+        if not isinstance(operand.type, Distributed | types.Number | types.Boolean) or isinstance(
+            operand.type, types.Complex
+        ):
+            hint = " Load it with fragments.load." * hasattr(operand.type, "ndim")
+            raise CompileError(f"{name} takes fragments, accumulators and real numbers, not {operand.type}.{hint}")
     shapes = [operand.type.shape for operand in operands if isinstance(operand.type, Distributed)]
     if not shapes:
         raise CompileError(f"{name} takes at least one fragment or accumulator.")
-    rows, columns = (max(extents) for extents in zip(*shapes, strict=True))
-    if any(shape[0] not in (1, rows) or shape[1] not in (1, columns) for shape in shapes):
-        raise CompileError(f"{name}: the shapes {' and '.join(map(str, shapes))} do not broadcast.")
-    if len({each.type.warp_rows for each in operands if getattr(each.type, "height", 1) > 1}) > 1:
-        raise CompileError(f"{name} meets rows that lie in different warps. Make all fragments with warp_rows=32.")
-    return rows, columns
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        hint = " Reduce with keepdims=True, or write `vector[:, None]`." * (len({*map(len, shapes)}) > 1)
+        raise CompileError(f"{name}: the shapes {' and '.join(map(str, shapes))} do not broadcast.{hint}") from None
 
 
 def joint_fragment(operands: Sequence[Value], dtype: types.Type) -> Fragment:
+    """The result, in that layout of its operands for which the fewest elements change threads."""
     shape = joint_shape(operands)
-    tallest = next(each.type for each in operands if getattr(each.type, "shape", (0,))[0] == shape[0])
-    return tallest.like(shape, dtype)
+    kinds = [operand.type for operand in operands if isinstance(operand.type, Distributed)]
+
+    def cost(kind: Distributed) -> tuple[int, ...]:
+        layout = kind.layout
+        if not layout.holds((1, *shape)[-2:]):
+            return (1,)
+        moved = (each for each in kinds if not is_free(each, Fragment(each.shape, each.dtype, layout), whole(each)))
+        return 0, layout.threads, sum(each.size for each in moved), layout.transposed, -kind.extents[0]
+
+    layouts = {kind.layout: kind for kind in sorted(kinds, key=lambda kind: kind.extents[0])}
+    result = Fragment(shape, dtype, (min(layouts.values(), key=cost) if len(layouts) > 1 else kinds[0]).layout)
+    for kind in kinds:
+        check_movable(operands[0].code.name, kind, result.like(kind.shape, kind.dtype))
+    return result
 
 
 def joint_type(operands: Sequence[Value], *, floating: bool = False) -> types.Type:
@@ -67,47 +71,46 @@ def joint_type(operands: Sequence[Value], *, floating: bool = False) -> types.Ty
     return max((kind for kind in held if kind != types.boolean), key=lambda kind: kind.bitwidth, default=types.int32)
 
 
-def elementwise(
-    operands: Sequence[Value], dtypes: Sequence[types.Type], result: types.Type, scalar: Callable[[Code], Scalar]
-) -> Steps:
+def elementwise(operands: Sequence[Value], dtypes: Sequence[types.Type], result: types.Type, compute: Scalar) -> Steps:
     kind = joint_fragment(operands, result)
     code = yield kind
-    readers, compute = list(map(reader, operands, dtypes)), scalar(code)
+    readers = [reader(operand, dtype, kind) for operand, dtype in zip(operands, dtypes, strict=True)]
     return built(code, kind, lambda row, column: compute(*(read(row, column) for read in readers)))
 
 
-def as_numba_does(function: Any, dtypes: Sequence[types.Type], code: Code) -> Scalar:
-    """Calls an operator, a device function or an instruction on elements."""
-    result, call = calls.lowered(code.context, code.builder, function, dtypes)
-    return lambda *values: Value(code, result, call([value.ir for value in values]))
-
-
-def extremum(which: str, left: Value, right: Value) -> Value:
-    """PTX's "min" or "max", which pass over a NaN."""
-    text = f"{which}.{element_of(left.type).ptx} %0, %1, %2;"
-    return emit(left.code, text, left, right, results=[types.unliteral(left.type)], pure=True)[0]
-
-
-_BITWISE = (operator.and_, operator.or_, operator.xor, operator.invert)
-_COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
-_IN_PLACE = {
-    operator.iadd: operator.add,
-    operator.isub: operator.sub,
-    operator.imul: operator.mul,
-    operator.itruediv: operator.truediv,
-}
-
-
-def _operated(function: Any, *operands: Value) -> Steps:
+def _operand_type(known: Function, operands: Sequence[Value]) -> types.Type:
+    name = operands[0].code.name
+    if len(operands) != known.arity:
+        raise CompileError(f"{name} takes {known.arity} operands here, not {len(operands)}. It has no `out`.")
     joint_shape(operands)
-    dtype = joint_type(operands, floating=function is operator.truediv)
-    if function in _BITWISE and isinstance(dtype, types.Float):
-        raise CompileError(f"{operands[0].code.name} takes integers or booleans, not {dtype}.")
-    if dtype == types.boolean and function not in _BITWISE:
-        dtype = types.int32
-    dtypes = [dtype] * len(operands)
-    result = types.boolean if function in _COMPARISONS else dtype
-    return elementwise(operands, dtypes, result, functools.partial(as_numba_does, function, dtypes))
+    dtype = types.boolean if known.takes == "booleans" else joint_type(operands, floating=known.takes == "floats")
+    if known.takes in ("bits", "integers") and isinstance(dtype, types.Float):
+        raise CompileError(f"{name} takes integers or booleans, not {dtype}.")
+    if known.is_test and dtype in (types.int32, types.uint32) and not all(_fits(each, dtype) for each in operands):
+        return types.int64  # -1 is below every unsigned number
+    return types.int32 if dtype == types.boolean and known.takes in ("numbers", "integers") else dtype
+
+
+def _fits(operand: Value, dtype: types.Integer) -> bool:
+    if isinstance(operand.type, Distributed):
+        return getattr(operand.type.working_type, "signed", dtype.signed) == dtype.signed
+    return operand.constant is None or dtype.minval <= operand.constant <= dtype.maxval
+
+
+def operated(known: Function, *operands: Value) -> Steps:
+    dtype, exponent = _operand_type(known, operands), operands[-1].constant
+    compute = known.compute
+    if compute is FUNCTIONS[pow].compute and type(exponent) is int:
+        if exponent < 0 and isinstance(dtype, types.Integer):
+            raise CompileError("Integers have no negative powers. Convert the fragment with .astype(float32).")
+        if 0 < abs(exponent) <= _MAX_PRODUCTS:
+            compute = functools.partial(_multiplied_out, exponent)
+    return elementwise(operands, [dtype] * len(operands), types.boolean if known.is_test else dtype, compute)
+
+
+def _multiplied_out(exponent: int, x: Value, _: Value) -> Value:
+    product = functools.reduce(lambda left, right: scalars.multiply(left, right).to(x.type), [x] * abs(exponent))
+    return product if exponent > 0 else scalars.divide(x.code.constant(1, x.type), product)
 
 
 def _expect_fits(accumulator: Value, source: Value) -> None:
@@ -115,76 +118,106 @@ def _expect_fits(accumulator: Value, source: Value) -> None:
         raise CompileError(f"{accumulator.code.name}: {source.type} does not fit into {accumulator.type}.")
 
 
-def _updated(function: Any, matrix: Value, operand: Value) -> Steps:
-    steps = _operated(function, matrix, operand)
-    if isinstance(matrix.type, Fragment):
+def _updated(known: Function, matrix: Value, operand: Value) -> Steps:
+    steps = operated(known, matrix, operand)
+    if not isinstance(matrix.type, Accumulator):
         return (yield from steps)
     _expect_fits(matrix, operand)
     dtype = next(steps).dtype  # type: ignore[union-attr]
     if isinstance(dtype, types.Float) and not matrix.type.element.is_float:
         raise CompileError(f"{matrix.type} cannot be updated in place with {dtype}. Write `y = x * scale` instead.")
     code = yield matrix.type
-    compute, left, right = as_numba_does(function, [dtype] * 2, code), reader(matrix, dtype), reader(operand, dtype)
-    overwrite(matrix, computed(code, matrix.type, lambda *cell: compute(left(*cell), right(*cell))))
+    assign(matrix, appended(operated(known, matrix, operand), code))
     return matrix
 
 
-def _define_operator(function: Any, apply: Callable[..., Steps], positions: Sequence[int]) -> None:
+def assign(accumulator: Value, source: Value) -> None:
+    kind = accumulator.type
+    overwrite(accumulator, computed(accumulator.code, kind, reader(source, kind.working_type, kind)))
+
+
+def _has_matrix(operands: Sequence[types.Type]) -> bool:
+    return any(isinstance(kind, Distributed) for kind in operands)
+
+
+def _define(spelling: Any, apply: Callable[..., Steps]) -> None:
     def definition(*operands: Value) -> Steps:
         return apply(*operands)
 
-    for position in positions:
-        operation(function, Distributed, position=position)(definition)
+    is_operator = getattr(operator, spelling.__name__, None) is spelling
+    (operation(spelling, Distributed, _has_matrix) if is_operator else function(Distributed, spelling))(definition)
 
 
-for _function in (*_IN_PLACE.values(), operator.floordiv, operator.mod, *_COMPARISONS, *_BITWISE, operator.neg, abs):
-    _define_operator(_function, functools.partial(_operated, _function), (0, 1))
-for _function, _plain in _IN_PLACE.items():
-    _define_operator(_function, functools.partial(_updated, _plain), (0,))
+for _spelling, _known in FUNCTIONS.items():
+    _define(_spelling, functools.partial(operated, _known))
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"):
+    _define(
+        getattr(operator, f"__i{_name}__"), functools.partial(_updated, FUNCTIONS[getattr(operator, f"__{_name}__")])
+    )
+
+
+@function(Distributed, divmod, np.divmod)
+def _divmod(left: Value, right: Value) -> Steps:
+    halves = [FUNCTIONS[operator.floordiv], FUNCTIONS[operator.mod]]
+    code = yield types.UniTuple(next(operated(halves[0], left, right)), 2)
+    return code.pack([appended(operated(half, left, right), code) for half in halves])
+
+
+@function(Distributed, np.where)
+def chosen(condition: Value, x: Value, y: Value) -> Steps:
+    joint_shape([condition, x, y])
+    dtype = joint_type([x, y])
+    return elementwise([condition, x, y], [types.boolean, dtype, dtype], dtype, condition.code.select)
+
+
+@method(Distributed)
+@function(Distributed, np.clip)
+def _clip(matrix: Value, min: Operand = None, max: Operand = None) -> Steps:
+    """Returns the elements limited to a range. None leaves one side open."""
+    limits = [(limit, bound) for limit, bound in ((min, scalars.maximum), (max, scalars.minimum)) if limit is not None]
+    operands = [matrix, *(limit for limit, _ in limits)]
+    joint_shape(operands)
+    dtype = joint_type(operands)
+
+    def compute(x: Value, *values: Value) -> Value:
+        for value, (_, bound) in zip(values, limits, strict=True):
+            x = bound(x, value)
+        return x
+
+    return elementwise(operands, [dtype] * len(operands), dtype, compute)
+
+
+def filled(kind: Fragment, value: Value) -> Steps:
+    if not isinstance(value.type, types.Number | types.Boolean) or isinstance(value.type, types.Complex):
+        raise CompileError(f"{value.code.name} takes a real number as the value, not {value.type}.")
+    code = yield kind
+    return built(code, kind, reader(value, kind.working_type, kind))
+
+
+@function(Distributed, np.full_like)
+def _full_like(a: Value, fill_value: Value, dtype: Constant = None) -> Steps:
+    return filled(a.expect(Distributed, "the model").type.like(dtype=dtype), fill_value)
+
+
+def _define_like(spelling: Any, number: int) -> None:
+    @function(Distributed, spelling)
+    def definition(a: Value, dtype: Constant = None) -> Steps:
+        kind = a.type.like(dtype=dtype)
+        code = yield kind
+        return appended(filled(kind, code.constant(number)), code)
+
+
+_define_like(np.zeros_like, 0)
+_define_like(np.ones_like, 1)
 
 
 @method(Accumulator)
 def _assign(accumulator: Value, source: Value) -> Steps:
     """Overwrites the accumulator with a fragment, another accumulator or a number."""
     _expect_fits(accumulator, source)
-    code = yield None
-    kind = accumulator.type
-    overwrite(accumulator, computed(code, kind, reader(source, kind.working_type)))
+    yield None
+    assign(accumulator, source)
     return None
-
-
-@attribute(Distributed)
-def _registers(matrix: Value) -> Steps:
-    """This thread's registers as a tuple, in the order of PTX's operands."""
-    code = yield types.UniTuple(matrix.type.register, len(matrix.type.order))
-    return code.pack(registers_of(matrix))
-
-
-def _part(matrix: Value, axis: int, start: int, count: int) -> Steps:
-    shape, step, noun = list(matrix.type.shape), (4 * matrix.type.warp_rows, 8)[axis], ("rows", "columns")[axis]
-    if start % step or count % step or not 0 <= start < start + count <= shape[axis]:
-        raise CompileError(
-            f"The {noun} of {matrix.type} are taken in multiples of {step}, within its shape, "
-            f"not {count} of them from {start}."
-        )
-    shape[axis] = count
-    kind = matrix.type.like(tuple(shape))
-    code = yield kind
-    top, left = (0, start // QUAD) if axis else (start // 32, 0)
-    held = dict(zip(matrix.type.order, registers_of(matrix), strict=True))
-    return fragment_of(code, kind, [held[top + row, left + column] for row, column in kind.order])
-
-
-@method(Distributed)
-def _rows(matrix: Value, start: Constant[int], count: Constant[int]) -> Steps:
-    """Returns a fragment of `count` rows, from row `start` on."""
-    return _part(matrix, 0, start, count)
-
-
-@method(Distributed)
-def _columns(matrix: Value, start: Constant[int], count: Constant[int]) -> Steps:
-    """Returns a fragment of `count` columns, from column `start` on."""
-    return _part(matrix, 1, start, count)
 
 
 @method(Distributed)
@@ -193,74 +226,17 @@ def _mask(matrix: Value, stop: Value, fill: Operand = 0) -> Steps:
     joint_shape([matrix, stop, fill])
     is_matrix = isinstance(stop.type, Distributed)
     if not isinstance(stop.type.dtype if is_matrix else stop.type, types.Integer) or (
-        is_matrix and stop.type.width > 1
+        is_matrix and stop.type.extents[1] > 1
     ):
         raise CompileError(f"{matrix.code.name} takes an integer, or a column of them, as `stop`, not {stop.type}.")
     kind = joint_fragment([matrix, stop, fill], matrix.type.dtype)
     code = yield kind
-    kept, filler, limit = reader(matrix, kind.working_type), reader(fill, kind.working_type), reader(stop, types.int32)
+    kept, filler = (reader(each, kind.working_type, kind) for each in (matrix, fill))
     # Measured from the thread's first column, each element is one comparison with an immediate.
-    first = first_cell(code, kind)[1]
+    first, limit = first_cell(code, kind)[1], reader(stop, types.int32, kind)
     limits = [limit(row, 0) - first for row in range(kind.height)]
 
     def masked(row: int, column: int) -> Value:
-        return code.select(limits[row] > column_step(column), kept(row, column), filler(row, column))
+        return code.select(limits[row] > kind.steps[1][column], kept(row, column), filler(row, column))
 
     return built(code, kind, masked)
-
-
-def _reduced(matrix: Value, which: str, columns: int) -> Steps:
-    dtype = types.int32 if matrix.type.dtype == types.boolean else matrix.type.working_type
-    if dtype.bitwidth != 32 or matrix.type.shape[1] == 1:
-        raise CompileError(f"{matrix.code.name} reduces rows of several elements of up to 32 bits, not {matrix.type}.")
-    kind = matrix.type.like((matrix.type.shape[0], columns), dtype)
-    code = yield kind
-    read, width = reader(matrix, dtype), matrix.type.width
-    add = as_numba_does(operator.add, [dtype] * 2, code)
-
-    def combine(left: Value, right: Value) -> Value:
-        return add(left, right).to(dtype) if which == "sum" else extremum(which, left, right)
-
-    def total(row: int, _: int) -> Value:
-        # Two chains for each row hide the latency of one another.
-        chains = [[read(row, column) for column in range(first, width, 2)] for first in range(min(width, 2))]
-        value = functools.reduce(combine, [functools.reduce(combine, chain) for chain in chains])
-        for distance in (1, 2) if columns == 1 else ():
-            value = combine(value, shuffled(value, "bfly", distance))
-        return value
-
-    return built(code, kind, total)
-
-
-@method(Distributed)
-def _row_max(matrix: Value) -> Steps:
-    """Returns the largest element of each row, as a column."""
-    return _reduced(matrix, "max", 1)
-
-
-@method(Distributed)
-def _row_min(matrix: Value) -> Steps:
-    """Returns the smallest element of each row, as a column."""
-    return _reduced(matrix, "min", 1)
-
-
-@method(Distributed)
-def _row_sum(matrix: Value, partial: Constant[bool] = False) -> Steps:
-    """Returns the sum of each row, as a column.
-
-    With `partial`, it returns four columns that add up to that sum, which costs no shuffle.
-    """
-    return _reduced(matrix, "sum", QUAD if partial else 1)
-
-
-@method(Distributed)
-def _any_in_warp(matrix: Value) -> Steps:
-    """Returns whether any element in this warp's rows is true.
-
-    The warp's threads agree, so they can skip work together.
-    """
-    if matrix.type.dtype != types.boolean:
-        raise CompileError(f"{matrix.code.name} takes booleans, such as a comparison gives, not {matrix.type}.")
-    code = yield types.boolean
-    mine = functools.reduce(operator.or_, registers_of(matrix))
-    return emit(code, "vote.sync.any.pred %0, %1, -1;", mine, results=[types.boolean], memory=False)[0]

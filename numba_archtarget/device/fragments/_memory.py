@@ -1,205 +1,167 @@
-"""Moves fragments between registers and tiles or arrays."""
+"""Moves fragments between registers and tiles."""
 
 from collections.abc import Callable, Iterator, Sequence
 
-from numba.cuda import cgutils, types
+from numba.cuda import types
 
 from ..._frontend import kernel_state
-from ...errors import CompileError
-from .._core.addresses import Address
-from .._core.code import Code, Value
-from .._core.definition import Steps, method
+from .._core.code import Value
 from .._core.proxies import Access
 from .._core.ptx import emit, vector
-from .._core.tile_layout import CHUNK_BYTES
-from ..tiles import Tile, locator, matrix_layout, slots_at
+from .._core.threads import WARP
+from .._core.tile_layout import ATOM_ROWS, CHUNK_BYTES
+from ..formats import split
+from ..tiles import locator, transposed
 from ._conversion import converted
-from ._types import (
-    Distributed,
-    Fragment,
-    built,
-    cells_of,
-    column_step,
-    computed,
-    first_cell,
-    fragment_of,
-    registers_of,
-    warp_and_lane,
-)
+from ._indexing import reshaped, transposed_type
+from ._layout import QUAD, WGMMA
+from ._types import Distributed, Fragment, built, cells_of, first_cell, fragment_of, registers_of
+
+
+def as_words(halves: Sequence[Value]) -> list[Value]:
+    """Each two uint16 as one uint32."""
+    wide = [half.to(types.uint32) for half in halves]
+    return [low | high << 16 for low, high in zip(wide[::2], wide[1::2], strict=True)]
+
+
+class Vectors:
+    """A thread's registers in runs of `length` neighbours of a row, each of which one instruction moves."""
+
+    def __init__(self, kind: Distributed, alignment: int) -> None:
+        size, run = kind.element.itemsize, kind.axes[1].run
+        self.kind, self.length = kind, min(run & -run, min(alignment, CHUNK_BYTES) // size)
+        if kind.dtype == types.boolean:
+            self.length = 1
+        self.nbytes = self.length * size
+        self.word = types.Integer.from_bitwidth(8 * max(size, min(self.nbytes, 4)), signed=False)
+        self.count = 8 * self.nbytes // self.word.bitwidth
+        self.suffix = f"{f'.v{self.count}' * (self.count > 1)}.b{self.word.bitwidth}"
+
+    def __iter__(self) -> Iterator[tuple[tuple[int, int], list[int]]]:
+        """The first cell of each run, and the positions of its registers."""
+        kind, positions = self.kind, {cell: position for position, cell in enumerate(self.kind.order)}
+        for row, column in kind.order:
+            if column % self.length == 0:
+                yield (row, column), [positions[row, at] for at in range(column, column + self.length, 1 + kind.paired)]
+
+    def operands(self, first: int) -> str:
+        return vector(first, self.count) if self.count > 1 else f"%{first}"
+
+    def words(self, registers: Sequence[Value]) -> list[Value]:
+        if len(registers) == self.count:
+            return [register.bitcast(self.word) for register in registers]
+        return as_words(registers)
+
+    def assembled(self, read: Callable[[int, int], Sequence[Value]]) -> list[Value]:
+        """All the registers, given the words of each run."""
+        registers: dict[int, Value] = {}
+        for cell, positions in self:
+            parts = (part for word in read(*cell) for part in split(word, self.kind.register))
+            registers.update(zip(positions, parts, strict=True))
+        return [registers[position] for position in range(len(registers))]
+
+
+def _has_quads(kind: Distributed) -> bool:
+    """Whether the layout is one of the tensor cores, whose cells lie whole atoms of a swizzle apart."""
+    return kind.layout.patterns[1] == WGMMA.columns and not any(step % ATOM_ROWS for step in kind.steps[0])
 
 
 def _moves_as_matrices(tile: Value, kind: Distributed, instruction: str) -> bool:
     stored = tile.type.layout
     is_chunked = stored.pitch % CHUNK_BYTES == 0 and stored.alignment >= CHUNK_BYTES
-    is_whole = kind.height > 1 and kind.width > 1
+    is_whole = _has_quads(kind) and kind.height % 2 == 0 and kind.extents[1] > QUAD.size
     return kind.element.itemsize == 2 and is_chunked and is_whole and kernel_state.active_target().provides(instruction)
 
 
 def _matrix_moves(tile: Value, kind: Distributed, access: Access) -> Iterator[tuple[str, Value, range]]:
     """For each ldmatrix or stmatrix: the end of its opcode, this lane's address, and the registers that it moves."""
-    (warp, lane), transposed = warp_and_lane(tile.code), tile.type.layout.transposed
+    thread, is_turned = tile.code.thread_rank(), tile.type.layout.transposed
+    lane = thread & WARP - 1
     # A lane points at one row of one of four 8 x 8 matrices: upper left, lower left, upper right, lower right.
-    top, left = warp * kind.warp_rows + (lane & 8), lane >> 4 << 3
-    locate = locator(tile, access, *((left + (lane & 7), top) if transposed else (top + (lane & 7), left)))
+    top, left = kind.axes[0].first(thread & -WARP) + (lane & 8), lane >> 4 << 3
+    locate = locator(tile, access, *((left + (lane & 7), top) if is_turned else (top + (lane & 7), left)))
     per_block = kind.width
     for first in range(0, len(kind.order), per_block):
         for position in range(first, first + per_block, 4):
             count = min(4, first + per_block - position)
             row, column = kind.order[position]
-            steps = kind.row_step(row), column_step(column)
-            opcode = f"sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
-            yield opcode, locate(*(steps[::-1] if transposed else steps)), range(position, position + count)
+            steps = kind.steps[0][row], kind.steps[1][column]
+            opcode = f"sync.aligned.m8n8.x{count}{'.trans' * is_turned}.shared.b16"
+            yield opcode, locate(*(steps[::-1] if is_turned else steps)), range(position, position + count)
 
 
 def _cell_addresses(tile: Value, kind: Distributed, access: Access) -> Callable[[int, int], Value]:
-    row, column = first_cell(tile.code, kind)
-    if not tile.type.layout.transposed:
-        locate = locator(tile, access, row, column)
-        return lambda row, column: locate(kind.row_step(row), column_step(column))
-    by_parity = [locator(tile, access, column + odd, row) for odd in range(min(kind.width, 2))]
-    return lambda row, column: by_parity[column % 2](column_step(column & ~1), kind.row_step(row))
+    (top, left), (down, across), stored = first_cell(tile.code, kind), kind.steps, tile.type.layout
+    if len(stored.shape) == 1:
+        return lambda row, column: locator(tile, access, top + left + (down[row] + across[column]))(0, 0)
+    if not _has_quads(kind):
+        flip = -1 if stored.transposed else 1
+        return lambda row, column: locator(tile, access, *(top + down[row], left + across[column])[::flip])(0, 0)
+    if not stored.transposed:
+        locate = locator(tile, access, top, left)
+        return lambda row, column: locate(down[row], across[column])
+    by_parity = [locator(tile, access, left + odd, top) for odd in range(min(kind.width, 2))]
+    return lambda row, column: by_parity[column % 2](across[column & ~1], down[row])
 
 
-def moves_in_pairs(tile: Value, kind: Distributed) -> bool:
-    """Whether a thread's two neighbouring elements are one aligned access."""
-    stored, size = tile.type.layout, 2 * kind.element.itemsize
-    is_aligned = stored.pitch % size == stored.alignment % size == 0
-    return is_aligned and kind.width > 1 and not stored.transposed and kind.dtype != types.boolean
+def tile_vectors(tile: Value, kind: Distributed) -> Vectors:
+    stored = tile.type.layout
+    is_contiguous = not (stored.transposed or kind.layout.transposed)
+    aligned_to = min(stored.alignment, stored.pitch & -stored.pitch)
+    return Vectors(kind, max(aligned_to * is_contiguous, kind.element.itemsize))
 
 
 def send_to_tile(matrix: Value, tile: Value, barrier: Value) -> None:
     """Writes 32-bit elements to a tile at an address of the cluster, and counts them on a barrier there."""
     matrix = converted(matrix, tile.type.dtype)
     kind, registers = matrix.type, registers_of(matrix)
-    address_of = _cell_addresses(tile, kind, Access.WRITE)
-    text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];"
-    for cell, low, high in zip(kind.order[::2], registers[::2], registers[1::2], strict=True):
-        emit(matrix.code, text, address_of(*cell), low, high, barrier, convergent=False)
+    address_of, vectors = _cell_addresses(tile, kind, Access.WRITE), tile_vectors(tile, kind)
+    text = f"st.async.shared::cluster.mbarrier::complete_tx::bytes{vectors.suffix} [%0], {vectors.operands(2)}, [%1];"
+    for cell, positions in vectors:
+        emit(matrix.code, text, address_of(*cell), barrier, *(registers[at] for at in positions), convergent=False)
 
 
 def write_tile(matrix: Value, tile: Value) -> None:
     code, matrix = matrix.code, converted(matrix, tile.type.dtype)
+    if matrix.type.layout.transposed and tile.type.ndim == 2:
+        matrix, tile = reshaped(matrix, transposed_type(matrix.type)), transposed(tile)
     kind, registers = matrix.type, registers_of(matrix)
     if _moves_as_matrices(tile, kind, "stmatrix"):
         for opcode, address, moved in _matrix_moves(tile, kind, Access.WRITE):
             emit(code, f"stmatrix.{opcode} [%0], {vector(1, len(moved))};", address, *(registers[i] for i in moved))
         return
-    address_of, in_pairs = _cell_addresses(tile, kind, Access.WRITE), moves_in_pairs(tile, kind)
-    if in_pairs and kind.paired:
-        for cell, register in zip(kind.order, registers, strict=True):
-            slots_at(address_of(*cell), kind.register)[0] = register
-    elif in_pairs:
-        for cell, low, high in zip(kind.order[::2], registers[::2], registers[1::2], strict=True):
-            emit(code, f"st.shared.v2.{kind.element.ptx} [%0], {{%1, %2}};", address_of(*cell), low, high)
-    else:
+    address_of, vectors = _cell_addresses(tile, kind, Access.WRITE), tile_vectors(tile, kind)
+    if vectors.length == 1:
         for row, cells in enumerate(cells_of(matrix)):
             for column, value in enumerate(cells):
-                slots_at(address_of(row, column), kind.dtype)[0] = value
+                code.shared(address_of(row, column), kind.dtype)[0] = value
+        return
+    for cell, positions in vectors:
+        words = vectors.words([registers[at] for at in positions])
+        emit(
+            code, f"st.shared{vectors.suffix} [%0], {vectors.operands(1)};", address_of(*cell), *words, convergent=False
+        )
 
 
 def read_tile(tile: Value, kind: Fragment) -> Value:
     code = tile.code
-    registers: list[Value] = []
+    if kind.layout.transposed and tile.type.ndim == 2:
+        return reshaped(read_tile(transposed(tile), transposed_type(kind)), kind)
     if _moves_as_matrices(tile, kind, "ldmatrix"):
+        registers: list[Value] = []
         for opcode, address, moved in _matrix_moves(tile, kind, Access.READ):
             text = f"ldmatrix.{opcode} {vector(0, len(moved))}, [%{len(moved)}];"
             registers += emit(code, text, address, results=[types.uint32] * len(moved))
         return fragment_of(code, kind, registers)
-    address_of = _cell_addresses(tile, kind, Access.READ)
-    if not moves_in_pairs(tile, kind):
-        return built(code, kind, lambda row, column: slots_at(address_of(row, column), kind.dtype)[0])
-    if kind.paired:
-        return fragment_of(code, kind, [slots_at(address_of(*cell), kind.register)[0] for cell in kind.order])
-    for cell in kind.order[::2]:
-        text = f"ld.shared.v2.{kind.element.ptx} {{%0, %1}}, [%2];"
-        registers += emit(code, text, address_of(*cell), results=[kind.dtype] * 2, convergent=False)
-    return fragment_of(code, kind, registers)
-
-
-def array_axes(array: Value, kind: Distributed, origin: Value | None) -> list[int]:
-    """The axes of the fragment that run along those of the array."""
-    name = array.code.name
-    if not isinstance(array.type, types.Array):
-        raise CompileError(f"{name} takes a tile or an array, not {array.type}.")
-    axes = [0, 1] if array.type.ndim == 2 else [axis for axis in (0, 1) if kind.shape[axis] > 1]
-    if len(axes) != array.type.ndim:
-        raise CompileError(
-            f"{name} takes a 2-D array, or a 1-D one for a single row or column, but {kind} meets {array.type}."
-        )
-    if origin is not None and [isinstance(item.type, types.Integer) for item in origin.items] != [True] * len(axes):
-        raise CompileError(f"{name} takes {len(axes)} integers as the origin in this array, not {origin.type}.")
-    return axes
-
-
-def _array_cells(
-    array: Value, kind: Distributed, origin: Value | None
-) -> Callable[[int, int], tuple[Value, Sequence[Value]]]:
-    """Gives, for each of the thread's elements, whether it lies inside the array, and its indices there."""
-    code, axes = array.code, array_axes(array, kind, origin)
-    shape = cgutils.unpack_tuple(
-        code.builder, code.context.make_array(array.type)(code.context, code.builder, array.ir).shape
+    address_of, vectors = _cell_addresses(tile, kind, Access.READ), tile_vectors(tile, kind)
+    if vectors.length == 1:
+        return built(code, kind, lambda row, column: code.shared(address_of(row, column), kind.dtype)[0])
+    text, words = (
+        f"ld.shared{vectors.suffix} {vectors.operands(0)}, [%{vectors.count}];",
+        [vectors.word] * vectors.count,
     )
-    first = first_cell(code, kind)
-    starts = [first[axis].to(types.int64) + (0 if origin is None else origin.items[i]) for i, axis in enumerate(axes)]
-
-    def place(row: int, column: int) -> tuple[Value, Sequence[Value]]:
-        indices = [
-            start + (kind.row_step(row), column_step(column))[axis] for start, axis in zip(starts, axes, strict=True)
-        ]
-        # As unsigned numbers, negative indices are past the end too.
-        inside = [i.to(types.uint64) < Value(code, types.uint64, n) for i, n in zip(indices, shape, strict=True)]
-        return inside[0] & inside[-1], indices
-
-    return place
-
-
-def _pointer(code: Code, array: Value, indices: Sequence[Value]) -> Value:
-    return Value(code, types.voidptr, Address(array, code.pack(indices)).pointer(code))
-
-
-def _bits(kind: Distributed) -> tuple[str, types.Type]:
-    """PTX's and Numba's names for the bits of one element."""
-    bits = 8 * kind.element.itemsize
-    return f"b{bits}", types.Integer.from_bitwidth(bits, signed=False)
-
-
-def write_array(matrix: Value, array: Value, origin: Value | None) -> None:
-    code, matrix = matrix.code, converted(matrix, array.type.dtype)
-    locate, (suffix, raw) = _array_cells(array, matrix.type, origin), _bits(matrix.type)
-    for row, cells in enumerate(cells_of(matrix)):
-        for column, value in enumerate(cells):
-            inside, indices = locate(row, column)
-            bits = value.to(raw) if value.type == types.boolean else value.bitcast(raw)
-            emit(code, f"@%0 st.{suffix} [%1], %2;", inside, _pointer(code, array, indices), bits, convergent=False)
-
-
-def read_array(array: Value, kind: Fragment, origin: Value | None) -> Value:
-    code, locate, (suffix, raw) = array.code, _array_cells(array, kind, origin), _bits(kind)
-
-    def cell(row: int, column: int) -> Value:
-        inside, indices = locate(row, column)
-        pointer, zero = _pointer(code, array, indices), code.constant(0, raw)
-        (bits,) = emit(code, f"@%1 ld.{suffix} %0, [%2];", inside, pointer, tied=[zero], convergent=False)
-        return bits.ne(0) if kind.dtype == types.boolean else bits.bitcast(kind.dtype)
-
-    return fragment_of(code, kind, computed(code, kind, cell))
-
-
-@method(Distributed)
-def _store(matrix: Value, destination: Value, origin: Value | None = None) -> Steps:
-    """Writes the matrix, converted, to a tile of its shape, or into an array at `origin`, cut off at the edges."""
-    if isinstance(destination.type, Tile):
-        if matrix_layout(destination).visible_shape != matrix.type.shape or origin is not None:
-            raise CompileError(
-                f"{matrix.type} is stored to a tile of the same shape, with no origin, not to a "
-                f"{destination.type.layout}. Take a part of the tile with .rows and .columns."
-            )
-        yield None
-        write_tile(matrix, destination)
-        return None
-    array_axes(destination, matrix.type, origin)
-    if not destination.type.mutable:
-        raise CompileError(f"{matrix.code.name} cannot write to the read-only {destination.type}.")
-    yield None
-    write_array(matrix, destination, origin)
-    return None
+    return fragment_of(
+        code,
+        kind,
+        vectors.assembled(lambda *cell: emit(code, text, address_of(*cell), results=words, convergent=False)),
+    )

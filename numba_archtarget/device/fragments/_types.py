@@ -1,74 +1,128 @@
-"""Matrices that the 128 threads of a warpgroup hold in registers, as `wgmma` lays them out.
+"""The types of matrices in the registers of a group of threads, and how their elements are read and written."""
 
-Of every 64 rows, warp w has rows 16w to 16w + 15, and lane l has two of those: l // 4 and 8 further on. Of every 8
-columns, lane l has 2 * (l % 4) and the next. A single row or column is repeated in every thread that it meets.
-
-Tensor memory gives each warp 32 of every 128 rows instead, which is `warp_rows=32`.
-"""
-
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numba.cuda import types
 
+from ..._numba.constants.constant_types import Sliceable
 from ..._numba.types import element_of
 from ...errors import CompileError
 from .._core.code import Code, Slots, Value
-from .._core.definition import DeviceType, expose
+from .._core.definition import DeviceType, Steps, attribute, expose
 from .._core.ptx import emit
 from ..formats import packed, split
+from ._layout import LANE_BITS, TENSOR_MEMORY, WGMMA, Axis, Layout
 
-BLOCK_ROWS, WARP_ROWS = 64, 16
-QUAD = 4  # the lanes that share a row; a fragment with this many columns has one in each
 _MAX_REGISTERS = 256
+_STORE = "Write it with `x.store(array, origin)`, or to scattered places with `array[rows, columns] = x`."
+_MULTIPLY = "Use `wgmma.mma` or `mma.multiply`."
+_REDUCE = "Say `x.any()` or `x.all()`, or choose for each element with `np.where`."
+_ONE = "Take one element, as in `x[0, 0]`, or reduce it, as in `x.sum()`."
+_RESHAPE = "A fragment keeps its axes: it has slices and `.T`. For another shape, store it to a tile and load that."
+_SPREAD = "Compute it from `x.mean(axis, keepdims=True)`."
 
 Cells = list[list[Value]]  # what one thread holds, by its own rows and columns
 
 
-class Distributed(DeviceType):
-    """What fragments and accumulators share. Elements of 8 and 16 bits are kept in pairs."""
+class FragmentLayout(DeviceType):
+    """A register layout, which says which thread holds which element. It fits many shapes, and takes no storage."""
 
-    def __init__(self, shape: Any, dtype: Any, warp_rows: int = WARP_ROWS) -> None:
-        if not (isinstance(shape, tuple) and len(shape) == 2 and all(type(n) is int and n > 0 for n in shape)):
-            raise CompileError(f"The shape of a fragment is two positive integers, not {shape!r}.")
-        rows, columns = shape
-        if (rows != 1 and rows % BLOCK_ROWS) or (columns not in (1, QUAD) and columns % 8):
-            raise CompileError(
-                f"A fragment has 1 row or a multiple of 64, and 1 column or a multiple of 8, not the shape {shape}."
-            )
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.threads = layout, layout.threads
+        super().__init__(f"FragmentLayout({layout})")
+
+
+class Distributed(DeviceType, Sliceable):
+    """What fragments and accumulators share. Elements of 8 and 16 bits are kept in pairs.
+
+    `extents` and `axes` always have two members: a vector is a single row.
+    """
+
+    instead = {  # noqa: RUF012
+        "": "For any function of single elements, use `fragments.apply(function, x)`.",
+        "=": "Start the variable as a fragment of the same shape, type and layout, as `np.zeros_like(x)` gives. "
+        "Change an accumulator with `+=` or `.assign(x)`.",
+        **dict.fromkeys(("bool", "not_", "truth", "contains"), _REDUCE),
+        **dict.fromkeys(("matmul", "imatmul", "dot", "einsum", "tensordot", "inner"), _MULTIPLY),
+        **dict.fromkeys(("reshape", "ravel", "flatten", "concatenate", "stack", "hstack", "vstack"), _RESHAPE),
+        **dict.fromkeys(("getiter", "enumerate", "zip"), "Loop over a range, and take `x[i]`."),
+        **dict.fromkeys(("int", "float", "item"), _ONE),
+        **dict.fromkeys(("var", "std"), _SPREAD),
+        **dict.fromkeys(("sort", "argsort", "median", "partition"), "The nearest are `x.argmin` and `x.argmax`."),
+        "cast": "Convert it with `x.astype(dtype)`.",
+        "setitem": f"A fragment is never changed in part: make a new one with `np.where`. {_STORE}",
+        "getitem": "For elements that fragments of indices pick, store it to a tile and use `tile[rows, columns]`.",
+        "fill": "Make a new one with `np.full_like(x, value)`, or call `.assign(value)` on an accumulator.",
+        "assign": "Only an accumulator changes in place. Bind the name to a new fragment.",
+        "max": "Use `np.maximum(x, y)` or `x.max(axis)`.",
+        "min": "Use `np.minimum(x, y)` or `x.min(axis)`.",
+        "sum": "Use `x.sum(axis)`.",
+        "outer": "Write `x[:, None] * y`.",
+        "norm": "Write `np.sqrt((x * x).sum(axis))`.",
+    }
+
+    def __init__(self, shape: Any, dtype: Any, layout: Layout = WGMMA) -> None:
+        if not (isinstance(shape, tuple) and len(shape) in (1, 2) and all(type(n) is int and n > 0 for n in shape)):
+            raise CompileError(f"The shape of a fragment is one or two positive integers, not {shape!r}.")
         if not isinstance(dtype, types.Number | types.Boolean) or isinstance(dtype, types.Complex):
             raise CompileError(f"A fragment holds integers, floats or booleans, not {dtype}.")
-        if warp_rows not in (WARP_ROWS, 32) or (rows != 1 and rows % (4 * warp_rows)):
-            raise CompileError(f"`warp_rows` is 16, or 32 for a multiple of 128 rows, not {warp_rows} for {shape}.")
-        self.warp_rows = warp_rows if rows > 1 else WARP_ROWS
-        self.shape, self.dtype, self.element = shape, dtype, element_of(dtype)
-        self.height, self.width = -(-rows // 32), -(-columns // QUAD)
+        self.shape, self.extents, self.ndim, self.size = shape, (1, *shape)[-2:], len(shape), math.prod(shape)
+        self.dtype, self.element = dtype, element_of(dtype)
+        if not layout.holds(self.extents):
+            raise CompileError(
+                f"A fragment in the layout {layout} has a multiple of {layout.period(0)} rows and of "
+                f"{layout.period(1)} columns, or a smaller power of two, not the shape {shape}. Take the next larger "
+                "shape, and leave out the rest with `.mask` or `np.where`."
+            )
+        if self.size > _MAX_REGISTERS * 2 * layout.threads:
+            raise self._too_large()
+        if layout.name == TENSOR_MEMORY.name and self.extents[layout.transposed] == 1:
+            layout = WGMMA.T if layout.transposed else WGMMA  # they are the same for a single row
+        self.layout = layout
+        self.axes: tuple[Any, ...] = tuple(map(Axis.of, layout.patterns, self.extents))
+        self.steps = tuple(axis.steps for axis in self.axes)
+        self.height, self.width = map(len, self.steps)
         self.paired = dtype != types.boolean and self.element.itemsize < 4
         self.register = dtype if not self.paired else types.uint32 if self.element.itemsize == 2 else types.uint16
-        # The cell, or the first of the two, in each register, in the order of wgmma's operands.
-        self.order = [
-            (row, column)
-            for top in range(0, self.height, 2)
-            for left in range(0, self.width, 2)
-            for row in range(top, min(top + 2, self.height))
-            for column in range(left, min(left + (1 if self.paired else 2), self.width))
-        ]
+        self.order = self._order()
         if len(self.order) > _MAX_REGISTERS:
-            raise CompileError(
-                f"A {shape} fragment of {self.element} takes {len(self.order)} registers, but a thread has 255. "
-                "Share it among more warpgroups."
-            )
-        rarely = f", warp_rows={warp_rows}" * (self.warp_rows != WARP_ROWS)
+            raise self._too_large()
+        rarely = f", {layout}" * (layout != WGMMA)
         super().__init__(f"{type(self).__name__}({shape}, {self.element}{rarely})", registers=self.storage())
 
-    def like(self, shape: Any = None, dtype: Any = None) -> "Fragment":
-        """A fragment whose rows lie in the same threads."""
-        return Fragment(shape or self.shape, self.dtype if dtype is None else dtype, self.warp_rows)
+    def _order(self) -> list[tuple[int, int]]:
+        """The cell, or the first of the two, in each register, in the order of the tensor cores' operands."""
+        flip = -1 if self.layout.transposed else 1
+        height, width = (self.height, self.width)[::flip]
+        return [
+            (row, column)[::flip]  # type: ignore[misc]
+            for top in range(0, height, 2)
+            for left in range(0, width, 2)
+            for row in range(top, min(top + 2, height))
+            for column in range(left, min(left + (1 if self.paired else 2), width))
+        ]
 
-    def row_step(self, row: int) -> int:
-        """How far one of a thread's rows is from its first."""
-        block, within = divmod(8 * row, self.warp_rows)
-        return block * 4 * self.warp_rows + within
+    def _too_large(self) -> CompileError:
+        return CompileError(
+            f"A {self.shape} fragment of {self.element} takes more than the 255 registers that a thread has. "
+            "Share it among more threads."
+        )
+
+    def partner(self, row: int, column: int) -> tuple[int, int]:
+        """The other cell of a paired register. The last of an odd number is there twice."""
+        if self.layout.transposed:
+            return min(row + 1, self.height - 1), column
+        return row, min(column + 1, self.width - 1)
+
+    def like(self, shape: Any = None, dtype: Any = None) -> "Fragment":
+        """A fragment in the same layout."""
+        return Fragment(shape or self.shape, self.dtype if dtype is None else dtype, self.layout)
+
+    @property
+    def warp_rows(self) -> int:
+        return next((stride for digit, stride in self.axes[0].spread if digit.bit >= LANE_BITS), 16)
 
     def storage(self) -> types.Type:
         raise NotImplementedError
@@ -80,9 +134,9 @@ class Distributed(DeviceType):
 
 
 class Fragment(Distributed):
-    """An immutable matrix in the registers of a warpgroup.
+    """An immutable matrix or vector in the registers of a warp, a warpgroup or a block.
 
-    Arithmetic, comparisons and broadcasting work as in NumPy, and give new fragments.
+    Operators, broadcasting, NumPy's and `math`'s functions work as in NumPy, and give new fragments.
     """
 
     def storage(self) -> types.Type:
@@ -90,7 +144,7 @@ class Fragment(Distributed):
 
 
 class Accumulator(Distributed):
-    """A matrix in the registers of a warpgroup that the tensor cores update in place.
+    """A matrix in registers that the tensor cores update in place.
 
     It takes part in arithmetic as a fragment does, and operators such as `+=` change it in place.
     """
@@ -103,10 +157,28 @@ class Accumulator(Distributed):
 
 expose(
     Distributed,
-    shape="The number of rows and of columns.",
+    shape="The shape, as a tuple of one or two integers.",
+    ndim="The number of axes.",
+    size="The number of elements.",
     dtype="The element type.",
-    warp_rows="The number of consecutive rows that one warp holds, 16 or 32.",
+    warp_rows="The number of consecutive rows that one warp of a warpgroup holds, 16 or 32.",
 )
+expose(FragmentLayout, threads="The number of threads that hold one fragment.")
+
+
+@attribute(Distributed)
+def _layout(matrix: Value) -> Steps:
+    """The register layout, for the `layout` of functions that make fragments."""
+    kind = FragmentLayout(matrix.type.layout)
+    code = yield kind
+    return code.make(kind)
+
+
+@attribute(Distributed)
+def _registers(matrix: Value) -> Steps:
+    """This thread's registers as a tuple, in the order of PTX's operands."""
+    code = yield types.UniTuple(matrix.type.register, len(matrix.type.order))
+    return code.pack(registers_of(matrix))
 
 
 def stored_registers(matrix: Value) -> list[Value]:
@@ -117,19 +189,26 @@ def stored_registers(matrix: Value) -> list[Value]:
     return [slots[position] for position in range(len(matrix.type.order))]
 
 
-def registers_of(matrix: Value) -> list[Value]:
+def registers_of(matrix: Value, positions: Sequence[int] | None = None) -> list[Value]:
+    """All the registers, or those at some positions."""
     registers = stored_registers(matrix)
-    if isinstance(matrix.type, Accumulator):
+    if isinstance(matrix.type, Accumulator) and matrix.type.layout == WGMMA:
         # LLVM does not know that wgmma is asynchronous. This keeps it from moving the reads above `wgmma.wait`.
         registers = emit(matrix.code, "", tied=registers, memory=False, convergent=False)
         overwrite(matrix, registers)
-    return registers
+    return registers if positions is None else [registers[position] for position in positions]
 
 
 def overwrite(accumulator: Value, registers: list[Value]) -> None:
     slots = Slots(accumulator.member("registers"))
     for position, register in enumerate(registers):
         slots[position] = register
+
+
+def new_accumulator(code: Code, kind: Accumulator, registers: list[Value]) -> Value:
+    accumulator = code.make(kind, registers=code.variable(kind.register, len(kind.order)).pointer)
+    overwrite(accumulator, registers)
+    return accumulator
 
 
 def fragment_of(code: Code, kind: Distributed, registers: list[Value]) -> Value:
@@ -140,45 +219,35 @@ def fragment_of(code: Code, kind: Distributed, registers: list[Value]) -> Value:
 def cells_of(matrix: Value) -> Cells:
     """The thread's elements, each in the matrix's own type."""
     kind, cells = matrix.type, {}
-    for (row, column), register in zip(kind.order, registers_of(matrix), strict=True):
+    for cell, register in zip(kind.order, registers_of(matrix), strict=True):
         if kind.paired:
-            cells[row, column], cells[row, column + 1] = split(register, kind.dtype)
+            cells[kind.partner(*cell)], cells[cell] = split(register, kind.dtype)[::-1]
         else:
-            cells[row, column] = register
+            cells[cell] = register
     return [[cells[row, column] for column in range(kind.width)] for row in range(kind.height)]
 
 
 def computed(code: Code, kind: Distributed, cell: Callable[[int, int], Value]) -> list[Value]:
     """The registers of a matrix of this kind, given each of the thread's elements in any type."""
-    if not kind.paired:
-        return [cell(row, column).to(kind.dtype) for row, column in kind.order]
-    second = int(kind.width > 1)
-    return [packed(code, [cell(row, column), cell(row, column + second)], kind.dtype) for row, column in kind.order]
+
+    def pair(first: tuple[int, int], second: tuple[int, int]) -> Value:
+        low = cell(*first)
+        return packed(code, [low, low if second == first else cell(*second)], kind.dtype)
+
+    return [pair(at, kind.partner(*at)) if kind.paired else cell(*at).to(kind.dtype) for at in kind.order]
 
 
 def built(code: Code, kind: Distributed, cell: Callable[[int, int], Value]) -> Value:
     return fragment_of(code, kind, computed(code, kind, cell))
 
 
-def warp_and_lane(code: Code) -> tuple[Value, Value]:
-    """The warp's place in its warpgroup, and the thread's in its warp."""
-    thread = code.thread_rank()
-    return thread >> 5 & 3, thread & 31
-
-
-def first_cell(code: Code, kind: Distributed) -> tuple[Value, Value]:
+def first_cell(code: Code, kind: Distributed) -> tuple[Value, ...]:
     """The row and the column of the thread's first element."""
-    (warp, lane), (rows, columns) = warp_and_lane(code), kind.shape
-    row = warp * kind.warp_rows + (lane >> 2) if rows > 1 else code.constant(0)
-    return row, (lane & 3) * min(columns // QUAD, 2)
+    thread = code.thread_rank()
+    return tuple(axis.first(thread) for axis in kind.axes)
 
 
-def column_step(column: int) -> int:
-    """How far one of a thread's columns is from its first."""
-    return column // 2 * 8 + column % 2
-
-
-def shuffled(value: Value, mode: str, lane: Value | int) -> Value:
-    """The 32-bit value of another lane of the same quad."""
-    text = f"shfl.sync.{mode}.b32 %0, %1, %2, 0x1c1f, -1;"
-    return emit(value.code, text, value, lane, results=[value.type], memory=False)[0]
+def is_original(code: Code, kind: Distributed) -> Value:
+    """True in one of the threads that hold copies of the same elements."""
+    unused = kind.layout.threads - 1 & ~(kind.axes[0].mask | kind.axes[1].mask)
+    return (code.thread_rank() & unused).eq(0)

@@ -11,7 +11,9 @@ from .._core.code import Code, Operand, Value
 from .._core.definition import Constant, Steps, instruction
 from .._core.ptx import emit, vector
 from ..formats import packed, split
-from ..fragments._memory import converted
+from ..fragments._conversion import converted
+from ..fragments._exchange import in_layout
+from ..fragments._layout import BY_WARP_ROWS
 from ..fragments._types import Distributed, Fragment, fragment_of, registers_of
 from ..wgmma import a_registers
 from ._tensor_memory import AFTER_SYNC, BEFORE_SYNC, LANES, Placement, placement_of, require_unfolded
@@ -77,7 +79,7 @@ def _write(matrix: Value, shape: str, registers: Sequence[Value], wait: bool) ->
 
 def _as_fragment(placement: Placement) -> tuple[Fragment, str]:
     """The fragment that holds a matrix, and the shape of the instruction that has the same layout."""
-    kind = Fragment(placement.shape, placement.dtype, warp_rows=placement.shape[0] // 4)
+    kind = Fragment(placement.shape, placement.dtype, BY_WARP_ROWS[placement.shape[0] // 4])
     return kind, "16x256b" if placement.dtype.bitwidth == 32 else "16x128b"
 
 
@@ -102,16 +104,12 @@ def store(matrix: Operand, source: Operand, wait: Constant[bool] = True) -> Step
     Simulated, not run on hardware.
     """
     kind, shape = _as_fragment(_readable(matrix))
-    if not isinstance(source.type, Distributed) or (source.type.shape, source.type.warp_rows) != (
-        kind.shape,
-        kind.warp_rows,
-    ):
+    if not isinstance(source.type, Distributed) or source.type.shape != kind.shape:
         raise CompileError(
-            f"tcgen05.store takes a {kind.shape} fragment with warp_rows={kind.warp_rows} for a "
-            f"{matrix.type.placement}, not {source.type}."
+            f"tcgen05.store takes a {kind.shape} fragment for a {matrix.type.placement}, not {source.type}."
         )
     code = yield None
-    source = converted(source, kind.dtype)
+    source = in_layout(converted(source, kind.dtype), kind.layout)
     _write(matrix, shape, a_registers(code, source) if kind.dtype.bitwidth == 8 else registers_of(source), wait)
     return None
 

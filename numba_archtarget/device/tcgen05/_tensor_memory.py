@@ -19,7 +19,6 @@ from .._core.code import Code, Operand, Value
 from .._core.definition import Constant, DeviceType, Steps, attribute, expose, instruction, method, operation
 from .._core.ptx import emit
 from ..microscaling import checked_scale_format
-from ..tiles import slots_at
 
 LANES, COLUMNS = 128, 512
 STEP_BYTES = 32  # of a row of A or B, in one instruction
@@ -225,7 +224,7 @@ def allocate(*matrices: Operand, pair: Constant[bool] = False, last: Constant[bo
         if last:
             emit(code, f"tcgen05.relinquish_alloc_permit.{kind.placement.group}.sync.aligned;")
     _synchronize(code, pair)
-    return code.make(kind, address=slots_at(slot, types.uint32)[0])
+    return code.make(kind, address=code.shared(slot, types.uint32)[0])
 
 
 @instruction(needs="tcgen05")

@@ -1,5 +1,6 @@
 """Cuts a tile into the boxes of a tensor map, and emits one tensor copy for each."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -13,9 +14,12 @@ from .._core import proxies
 from .._core.checks import check
 from .._core.code import Code, Value
 from .._core.ptx import emit, vector
+from .._core.subscripts import Pick
+from .._core.threads import WARPGROUP, synchronize
 from .._core.tile_layout import CHUNK_BYTES, TMA_ALIGNMENT, Layout
+from ..fragments._exchange import part
 from ..fragments._memory import write_tile
-from ..fragments._types import QUAD, fragment_of, registers_of
+from ..fragments._types import fragment_of, registers_of
 from ..tiles import Tile, inner_tile, layout_of
 
 _POLICIES = ("evict_first", "evict_normal", "evict_last", "evict_unchanged")
@@ -137,16 +141,16 @@ def store_boxes(
 
 
 def check_staging(matrix: Value, tensor_map: Value, via: Value | None) -> Value:
-    name, box, rows = matrix.code.name, layout_of(tensor_map), 4 * matrix.type.warp_rows
-    if (
-        len(box.shape) != 2
-        or box.shape[0] % rows
-        or box.shape[1] % 8
-        or any(map(int.__mod__, matrix.type.shape, box.shape))
-    ):
+    name, box, layout = matrix.code.name, layout_of(tensor_map), matrix.type.layout
+    rows, columns = periods = layout.period(0), layout.period(1)
+    if layout.threads != WARPGROUP or matrix.type.ndim != 2:
+        raise CompileError(
+            f"{name} takes a matrix that a warpgroup holds, not {matrix.type}. Store it to a tile first."
+        )
+    if len(box.shape) != 2 or any(map(int.__mod__, (*box.shape, *matrix.type.shape), (*periods, *box.shape))):
         raise CompileError(
             f"{name} cannot cut {matrix.type} into boxes of {tensor_map.type}. The box needs a multiple of "
-            f"{rows} rows and of 8 columns, and must divide the shape."
+            f"{rows} rows and of {columns} columns, and must divide the shape."
         )
     if via is None:
         raise CompileError(
@@ -158,11 +162,9 @@ def check_staging(matrix: Value, tensor_map: Value, via: Value | None) -> Value:
 
 
 def _pieces(matrix: Value, shape: tuple[int, ...]) -> Iterator[tuple[int, int, Value]]:
-    kind, held = matrix.type.like(shape), dict(zip(matrix.type.order, registers_of(matrix), strict=True))
-    for top in range(0, matrix.type.shape[0], shape[0]):
-        for left in range(0, matrix.type.shape[1], shape[1]):
-            registers = [held[top // 32 + row, left // QUAD + column] for row, column in kind.order]
-            yield top, left, fragment_of(matrix.code, kind, registers)
+    source = fragment_of(matrix.code, matrix.type, registers_of(matrix))  # reads an accumulator once
+    for top, left in itertools.product(*map(range, (0, 0), matrix.type.shape, shape)):
+        yield top, left, part(source, matrix.type.like(shape), [Pick(top, shape[0]), Pick(left, shape[1])])
 
 
 def store_staged(
@@ -181,12 +183,12 @@ def store_staged(
     for number, (top, left, piece) in enumerate(_pieces(matrix, box.shape)):
         if number == 0 or len(slots) == 1:
             wait_until_read(0)
-            warpgroup.synchronize(code)
+            synchronize(code, WARPGROUP)
         write_tile(piece, slots[number % len(slots)])
         emit(code, proxies.FENCE)
         if 1 < len(slots) <= number + 1 < count:
             wait_until_read(len(slots) - 2)  # so the barrier below also announces that the next slot is free
-        warpgroup.synchronize(code)
+        synchronize(code, WARPGROUP)
         with code.when(is_sender):
             store_boxes(tensor_map, origin, slots[number % len(slots)], reduction, cache, top, left)
             emit(code, COMMIT)

@@ -10,7 +10,7 @@ from .._core.code import Operand, Value
 from .._core.definition import Constant, Steps, instruction
 from .._core.ptx import emit
 from .._core.tile_layout import CHUNK_BYTES
-from ..fragments._memory import moves_in_pairs, send_to_tile
+from ..fragments._memory import send_to_tile, tile_vectors
 from ..fragments._types import Distributed
 from ..mbarrier import expect_barrier, in_block
 from ..tiles import Tile, inner_tile
@@ -142,8 +142,12 @@ def send(destination: Operand, source: Operand, barrier: Operand, rank: Operand)
     expect_barrier(barrier, rank)
     if isinstance(source.type, Distributed):
         sent = source.type.like(source.type.shape, kind.dtype)
-        fits = kind.shape == sent.shape and sent.height > 1 and sent.element.itemsize == 4
-        if not (fits and moves_in_pairs(destination, sent)):
+        fits = (
+            kind.shape == sent.shape
+            and sent.size >= sent.height * sent.width * sent.layout.threads
+            and sent.element.itemsize == 4
+        )
+        if not (fits and tile_vectors(destination, sent).length > 1):
             raise CompileError(
                 f"tma.send writes {source.type} to an untransposed tile of the same shape and of 32-bit elements, "
                 f"not to a {kind.layout}."
