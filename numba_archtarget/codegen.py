@@ -34,7 +34,6 @@ from .target import Target
 
 _I32 = ir.IntType(32)
 _TENSOR_MAP_ALIGNMENT = 64
-_REGISTER_FILE, _MAX_REGISTERS, _REGISTER_STEP, _WARPGROUP_THREADS = 65536, 255, 8, 128
 _FAST_MATH = ("-ftz=1", "-fma=1", "-prec-div=0", "-prec-sqrt=0")
 
 
@@ -298,8 +297,7 @@ def _entry_registers(bounds: tuple[int, ...] | None, max_registers: int | None) 
     if not bounds:
         return max_registers  # with launch bounds, ptxas ignores it
     threads, blocks = (*bounds, 1)[:2]
-    resident_threads = -(-threads * blocks // _WARPGROUP_THREADS) * _WARPGROUP_THREADS
-    return min(_REGISTER_FILE // resident_threads, _MAX_REGISTERS) // _REGISTER_STEP * _REGISTER_STEP
+    return block.entry_registers(threads * blocks)
 
 
 def _pass_tensor_maps_by_value(lowered: Lowered, target: Target) -> None:

@@ -194,8 +194,10 @@ def _run(entries: Sequence[Entry], target: Target, keep: Collection[str], option
     if merged:
         data, lto_log = _lto.merge(merged, target, keep, options)
         others.insert(0, Binary("ptx", data, f"{merged[0].name} after LTO"))
-    data, log = nvjitlink.run(others, target, [*options, "-Xptxas=-v"])
     is_program = len(others) == 1 and not {"-g", "-r"} & set(options)
+    if is_program and (whole := whole_program.assemble_if_needed(others[0], target, options)):
+        return nvjitlink.Output(whole.data, f"{lto_log}\n{whole.log}".strip())
+    data, log = nvjitlink.run(others, target, [*options, "-Xptxas=-v"])
     lost_setmaxnreg = ptxas_log.SETMAXNREG_NEEDS_WHOLE_PROGRAM in log
     if is_program and lost_setmaxnreg and (whole := whole_program.assemble(others[0], target, options)):
         data, log = whole.data, early_reads.with_notes_of(whole.log, log)  # its own line numbers are shifted

@@ -9,7 +9,8 @@ from .._model.compiled_kernel import Location
 from ..errors import CompileError
 from . import kernel_state
 
-_WARP, _MAX_THREADS = 32, 1024
+_WARP, _WARPGROUP, _MAX_THREADS = 32, 128, 1024
+_REGISTER_FILE, _MAX_REGISTERS, _REGISTER_STEP = 65536, 255, 8
 _SCRATCH_ALIGNMENT = 16
 
 
@@ -60,6 +61,12 @@ def scratch(builder: ir.IRBuilder, nbytes: int) -> tuple[ir.Value, ir.Value]:
 def _stride(facts: Set[Hashable]) -> int:
     most = max(fact.nbytes for fact in facts if isinstance(fact, _Scratch))
     return -(-most // _SCRATCH_ALIGNMENT) * _SCRATCH_ALIGNMENT
+
+
+def entry_registers(resident_threads: int) -> int:
+    """The registers that each thread starts with, when launch bounds put this many threads on an SM."""
+    whole = -(-resident_threads // _WARPGROUP) * _WARPGROUP
+    return min(_REGISTER_FILE // whole, _MAX_REGISTERS) // _REGISTER_STEP * _REGISTER_STEP
 
 
 def warps_at_most(exact: int | None, bound: int | None) -> int:

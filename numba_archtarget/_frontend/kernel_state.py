@@ -1,6 +1,7 @@
 """What an instruction may ask of the compile that it is part of."""
 
 import contextlib
+import functools
 import itertools
 import linecache
 import sys
@@ -265,9 +266,14 @@ def _define_late_value(module: ir.Module, name: str) -> ir.IRBuilder:
 
 def _users_line(innermost_first: Iterable[FrameType]) -> Location | None:
     for file, line in lines_in_progress(innermost_first):
-        if not any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
+        if is_users(file):
             return Location(file, line)
     return None
+
+
+@functools.lru_cache(maxsize=256)
+def is_users(file: str) -> bool:
+    return not any(Path(file).is_relative_to(folder) for folder in _LIBRARY_FOLDERS)
 
 
 def _has_dynamic_array(module: ir.Module) -> bool:

@@ -4,12 +4,24 @@ import json
 import re
 from collections.abc import Sequence
 
-from .. import nvrtc
+from .. import features, nvrtc
 from .._toolchain import nvjitlink
 from ..binaries import Binary, ptx
+from ..errors import CompileError
 from ..target import Target
 
 _HEADER_LINE = re.compile(r"^[ \t]*+\.(?:version|target|address_size)\b.*", re.MULTILINE)
+
+
+def assemble_if_needed(code: Binary, target: Target, options: Sequence[str]) -> nvjitlink.Output | None:
+    """The cubin of a program that moves registers, unless ptxas names a line, whose number would be shifted here."""
+    if code.kind != "ptx" or "setmaxnreg" not in features.used_by(code.text):
+        return None
+    try:
+        whole = assemble(code, target, options)
+    except CompileError:
+        return None  # nvJitLink then reports it
+    return None if whole and re.search(r"\bline \d", whole.log) else whole
 
 
 def assemble(code: Binary, target: Target, options: Sequence[str]) -> nvjitlink.Output | None:

@@ -6,22 +6,27 @@ from numba.cuda import types
 
 from .._frontend import kernel_state
 from ..errors import CompileError
-from . import mbarrier
+from . import cluster as clusters
+from . import mbarrier, wgmma
 from ._core import proxies
 from ._core.checks import check
 from ._core.code import Operand, Slots, Value
-from ._core.definition import Constant, DeviceType, Steps, attribute, expose, instruction, method
+from ._core.definition import Constant, DeviceType, Steps, appended, attribute, expose, instruction, method
 from ._core.ptx import emit
+from ._core.threads import WARPGROUP
 from ._core.tile_layout import Layout
 from .mbarrier import BARRIER_BYTES, Barrier, barrier_at
-from .tiles import Tile, layout_of, tile_at
+from .tiles import Tile, layout_of, matrix_layout, part, tile_at, transposed
+from .tma._boxes import check_origin, loaded
+from .warpgroup import Role, named_barrier
 
-__all__ = ["ring"]
+__all__ = ["ping_pong", "ring"]
 
 _MAX_STAGES = 256
 _MAX_CLUSTER = 16
 # Each thread keeps its own three cursors into the ring, as a slot and a phase. LLVM drops those that it never uses.
 _TO_FILL, _TO_READ, _TO_RELEASE = 0, 2, 4
+_HELD = 6  # after them, the stages that it has waited for and not released
 
 
 class Stage(DeviceType):
@@ -100,8 +105,8 @@ def ring(
         check(
             code, blocks.eq(cluster), f"the ring is for clusters of {cluster} blocks, but the launch has {{}}", blocks
         )
-    cursors = code.variable(types.uint32, 6)
-    for position in range(6):
+    cursors = code.variable(types.uint32, _HELD + 1)
+    for position in range(_HELD + 1):
         # A new barrier counts as having ended the phase before its first, so the first lap finds every stage free.
         cursors[position] = int(position == _TO_FILL + 1)
     memory = code.constant(0)
@@ -165,6 +170,40 @@ def _acquire(ring: Value, nbytes: Operand = None) -> Steps:
     return _stage_at(ring, slot)
 
 
+@method(Ring, needs="cp.async.bulk.tensor")
+def _load(ring: Value, *sources: Value, multicast: Constant = None, cache: Constant = None) -> Steps:
+    """Acquires the next stage, and starts a TMA load of each of its tiles from a pair of a tensor map and an origin.
+
+    For a tile that is described as a `.T`, the origin too is that in the transposed array. `multicast` has a boolean
+    for each tile: where it is true, each block of the cluster loads its share of the stored rows for all of them.
+    """
+    kind = ring.type
+    shared = multicast or (False,) * len(sources)
+    if (
+        not isinstance(shared, tuple)
+        or {len(sources), len(shared)} != {len(kind.layouts)}
+        or any(len(x.items) != 2 for x in sources)
+    ):
+        raise CompileError(
+            f"Ring.load takes a (tensor map, origin) for each of the ring's {len(kind.layouts)} tiles, and as many "
+            "booleans as `multicast`."
+        )
+    for source in sources:
+        check_origin(*source.items)
+    code = yield None
+    stage = appended(_acquire(ring), code)
+    for tile, source, is_shared in zip(stage.member("tiles").items, sources, shared, strict=True):
+        tensor_map, origin, mask = source.items[0], [item.to(types.int32) for item in source.items[1].items], None
+        if tile.type.layout.transposed:
+            tile, origin[-2:] = transposed(tile), origin[:-3:-1]
+        if is_shared and kind.cluster > 1:
+            rows, mask = matrix_layout(tile).shape[0] // kind.cluster, code.constant((1 << kind.cluster) - 1)
+            first = clusters.special(code, "cluster_ctarank") * rows
+            tile, origin[-2] = appended(part(tile, 0, first, rows), code), origin[-2] + first
+        appended(loaded(tile, tensor_map, code.pack(origin), stage.member("full"), mask, cache, False), code)
+    return None
+
+
 @method(Ring)
 def _reserve(ring: Value) -> Steps:
     """Waits until the next stage is free, and returns it.
@@ -192,6 +231,7 @@ def _wait(ring: Value) -> Steps:
     """Waits until the next stage is full, and returns it."""
     yield ring.type.stage
     slot, phase = _advance(ring, _TO_READ)
+    Slots(ring.member("cursors"))[_HELD] += 1
     mbarrier.block_on(_full(ring, slot), phase, "the producer to fill stage {} in phase {}", slot, phase)
     return _stage_at(ring, slot)
 
@@ -207,6 +247,7 @@ def _release(ring: Value, stage: Value | None = None) -> Steps:
     code = yield None
     cursors, blocks = Slots(ring.member("cursors")), ring.type.cluster
     slot, phase = _advance(ring, _TO_RELEASE)
+    cursors[_HELD] -= 1
     is_held = slot.ne(cursors[_TO_READ]) | phase.ne(cursors[_TO_READ + 1])
     check(code, is_held, "stage {} is released in phase {} before it was waited for", slot, phase)
     if stage is not None:
@@ -217,6 +258,22 @@ def _release(ring: Value, stage: Value | None = None) -> Steps:
     proxies.before_release(ring)
     emit(code, "bar.warp.sync -1;")  # one lane speaks for the reads of all
     mbarrier.signal(_empty(ring, slot), "arrive", rank=lane % blocks if blocks > 1 else None, when=lane < blocks)
+    return None
+
+
+@method(Ring, needs="wgmma")
+def _release_behind(ring: Value, pending: Constant[int] = 1) -> Steps:
+    """Waits as `wgmma.wait(pending)` does, and releases all but the latest `pending` stages that this thread holds.
+
+    With one MMA group for each stage, call it with 1 after each MMA, so that the next is queued before this one ends,
+    and with 0 after the last.
+    """
+    next(wgmma.waited(pending))
+    code = yield None
+    appended(wgmma.waited(pending), code)
+    cursors = Slots(ring.member("cursors"))
+    with code.while_(lambda: cursors[_HELD] > pending):
+        appended(_release(ring), code)
     return None
 
 
@@ -234,3 +291,46 @@ def _skip(ring: Value, count: Value) -> Steps:
         ahead = cursors[cursor] + count
         cursors[cursor], cursors[cursor + 1] = ahead % stages, cursors[cursor + 1] ^ (ahead // stages & 1)
     return None
+
+
+class PingPong(DeviceType):
+    """An order in which consumers take turns at the tensor cores, as `pipeline.ping_pong` returns it."""
+
+    def __init__(self, consumers: int) -> None:
+        self.consumers = consumers
+        super().__init__(f"PingPong({consumers})", index=types.int32)
+
+
+def _meet(verb: str, order: Value, ahead: int) -> Steps:
+    code = yield None
+    if order.type.consumers > 1:
+        number = (order.member("index").to(types.uint32) + ahead) % order.type.consumers + 1
+        appended(named_barrier(verb, number, code.constant(2 * WARPGROUP)), code)
+    return None
+
+
+@instruction()
+def ping_pong(role: Operand, enabled: Constant[bool] = True) -> Steps:
+    """Returns an order in which the consumers take turns, starting with consumer 0. Each consumer calls it once.
+
+    While one has the tensor cores, the others do their epilogue or softmax. It uses the named barriers from 1 to the
+    number of consumers. If it is not `enabled`, its methods do nothing.
+    """
+    kind = PingPong(role.expect(Role, "the role").type.consumers if enabled else 1)
+    code = yield kind
+    order = code.make(kind, index=role.member("index"))
+    with code.when(role.member("index").eq(kind.consumers - 1)):
+        appended(_meet("arrive", order, 1), code)
+    return order
+
+
+@method(PingPong, name="wait")
+def _wait_for_turn(order: Value) -> Steps:
+    """Waits until it is this consumer's turn."""
+    return _meet("sync", order, 0)
+
+
+@method(PingPong)
+def _pass_on(order: Value) -> Steps:
+    """Ends this consumer's turn, as soon as it has issued its MMAs."""
+    return _meet("arrive", order, 1)

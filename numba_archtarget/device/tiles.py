@@ -23,7 +23,7 @@ from ._core.proxies import Access
 from ._core.ptx import emit
 from ._core.subscripts import picks
 from ._core.threads import GROUPS, place_in, synchronize
-from ._core.tile_layout import Layout
+from ._core.tile_layout import ATOM_ROWS, Layout
 
 __all__ = ["allocate", "layout", "like"]
 
@@ -159,9 +159,8 @@ def _column_offset(stored: Layout, column: Value) -> Value:
     return column // width * stored.panel_stride + column % width * stored.element.itemsize
 
 
-def _unswizzled(tile: Value, indices: Sequence[Value]) -> Value:
+def _unswizzled(stored: Layout, address: Value, indices: Sequence[Value]) -> Value:
     """The address of the element, or of the start of the slice, at these indices of the tile as it is stored."""
-    stored, address = tile.type.layout, tile.member("address")
     for index, stride in zip(indices, stored.strides, strict=False):
         address += index * stride
     return address + _column_offset(stored, indices[-1]) if len(indices) == len(stored.shape) else address
@@ -174,13 +173,16 @@ def locator(tile: Value, access: Access, *origin: Value) -> Callable[[int, int],
     registers, each with constant offsets.
     """
     proxies.note_access(tile, access)
-    stored, start = tile.type.layout, _unswizzled(tile, origin)
+    stored, address = tile.type.layout, tile.member("address")
+    # The swizzle does not see whole atoms. Leaving those out lets all stages of a ring share the rest of the address.
+    atoms = address & -ATOM_ROWS * stored.swizzle if stored.alignment >= ATOM_ROWS * stored.swizzle else address & 0
+    start = _unswizzled(stored, address ^ atoms, origin)
     flipped = (start >> 3) & stored.swizzle_mask
 
     def locate(rows: int, columns: int) -> Value:
         within = columns % stored.panel_columns if stored.swizzle else 0
         beyond = rows * stored.pitch + stored.column_offset(columns - within)
-        return ((start + stored.column_offset(within)) ^ flipped) + beyond
+        return ((start + stored.column_offset(within)) ^ flipped) + atoms + beyond
 
     return locate
 
@@ -231,7 +233,7 @@ def subscripted(tile: Value, index: Value) -> Steps:
         if isinstance(pick.start, Value):
             fits = start < extent - pick.step * (pick.length - 1)
             check(code, fits, f"the index {{}} is out of range for an axis of {extent} of a tile", pick.start)
-    return tile_at(view, _unswizzled(tile, starts), tile)
+    return tile_at(view, _unswizzled(stored, tile.member("address"), starts), tile)
 
 
 def has_no_fragment(owner: type, args: Sequence[types.Type]) -> bool:
@@ -359,7 +361,7 @@ def _transposed_layout(described: Value) -> Steps:
     return code.make(TileLayout(described.type.layout.T))
 
 
-def _part(tile: Value, axis: int, start: Value, count: int) -> Steps:
+def part(tile: Value, axis: int, start: Value, count: int) -> Steps:
     stored, noun = matrix_layout(tile), ("rows", "columns")[axis]
     start.expect(types.Integer, "the start")
     extent, axis = tile.type.shape[axis], axis ^ stored.transposed
@@ -379,13 +381,13 @@ def _part(tile: Value, axis: int, start: Value, count: int) -> Steps:
 @method(Tile)
 def _rows(tile: Value, start: Operand, count: Constant[int]) -> Steps:
     """Returns a view of `count` rows, from row `start` on."""
-    return _part(tile, 0, start, count)
+    return part(tile, 0, start, count)
 
 
 @method(Tile)
 def _columns(tile: Value, start: Operand, count: Constant[int]) -> Steps:
     """Returns a view of `count` columns, from column `start` on."""
-    return _part(tile, 1, start, count)
+    return part(tile, 1, start, count)
 
 
 @method(Tile)

@@ -4,16 +4,28 @@ from typing import Any
 
 from numba.cuda import types
 
-from .._frontend import kernel_state
+from .._frontend import block, kernel_state
 from ..errors import CompileError
 from ._core.checks import check
-from ._core.code import Code, Operand, Value
-from ._core.definition import Constant, Steps, instruction
+from ._core.code import Code, Operand, Slots, Value
+from ._core.definition import Constant, DeviceType, Steps, attribute, expose, instruction
 from ._core.ptx import emit
-from ._core.threads import BARRIERS, WARP, synchronize
+from ._core.threads import BARRIERS, MAX_THREADS, WARP, synchronize
 from ._core.threads import WARPGROUP as THREADS
 
-__all__ = ["arrive", "barrier", "elect", "elect_in_warp", "index", "lane", "set_registers", "sync", "thread", "warp"]
+__all__ = [
+    "arrive",
+    "barrier",
+    "elect",
+    "elect_in_warp",
+    "index",
+    "lane",
+    "set_registers",
+    "specialize",
+    "sync",
+    "thread",
+    "warp",
+]
 
 
 def uniform(code: Code, value: Value) -> Value:
@@ -110,16 +122,16 @@ def sync() -> Steps:
 @instruction()
 def barrier(number: Operand, threads: Operand) -> Steps:
     """Waits until `threads` threads have reached, or arrived at, the named barrier `number` (0 is syncthreads')."""
-    yield from _named_barrier("sync", number, threads)
+    yield from named_barrier("sync", number, threads)
 
 
 @instruction()
 def arrive(number: Operand, threads: Operand) -> Steps:
     """Counts this warp towards the `threads` of a named barrier, without waiting."""
-    yield from _named_barrier("arrive", number, threads)
+    yield from named_barrier("arrive", number, threads)
 
 
-def _named_barrier(verb: str, number: Value, threads: Value) -> Steps:
+def named_barrier(verb: str, number: Value, threads: Value) -> Steps:
     number.expect(types.Integer, "the barrier's number")
     threads.expect(types.Integer, "the count of threads")
     code = yield None
@@ -131,3 +143,64 @@ def _named_barrier(verb: str, number: Value, threads: Value) -> Steps:
     valid = (number < BARRIERS) & (threads % WARP).eq(0) & (threads - 1 < 1024)
     check(code, valid, "there is no named barrier {} for {} threads", number, threads)
     emit(code, f"bar.{verb} %0, %1;", number, threads)
+
+
+class Role(DeviceType):
+    """What a warpgroup does in a warp-specialised kernel, as `warpgroup.specialize` returns it."""
+
+    def __init__(self, consumers: int, registers: tuple[int, ...]) -> None:
+        self.consumers, self.registers = consumers, registers
+        super().__init__(
+            f"Role({consumers}, {registers})", index=types.int32, has_registers=types.CPointer(types.boolean)
+        )
+
+
+expose(Role, consumers="The number of consumer warpgroups.")
+
+
+@instruction()
+def specialize(consumers: Constant[int], producer_registers: Constant = None) -> Steps:
+    """Returns this warpgroup's role in a block of `consumers` consumers and, after them, one producer.
+
+    The kernel has `threads=128 * (consumers + 1)`. With several consumers the producer keeps `producer_registers`, by
+    default 40 beside two and 32 beside more, and the consumers share the rest of the SM's.
+    """
+    if not 1 <= consumers < MAX_THREADS // THREADS:
+        raise CompileError(f"warpgroup.specialize takes 1 to {MAX_THREADS // THREADS - 1} consumers, not {consumers}.")
+    each = block.entry_registers(THREADS * (consumers + 1))
+    kept = producer_registers or (40 if consumers == 2 else 32)
+    if kept not in range(24, each + 1, 8):
+        raise CompileError(f"A producer keeps a multiple of 8 from 24 to {each} registers, not {kept}.")
+    share = (each * (consumers + 1) - kept) // consumers // 8 * 8
+    kind = Role(consumers, (kept, share) if consumers > 1 and share > each else ())
+    code = yield kind
+    block.require_threads(code.builder, THREADS * (consumers + 1), f"warpgroup.specialize({consumers})")
+    has_registers = code.variable(types.boolean)
+    has_registers[0] = False
+    return code.make(kind, index=uniform(code, code.thread_rank() // THREADS), has_registers=has_registers.pointer)
+
+
+@attribute(Role, name="index")
+def _role_index(role: Value) -> Steps:
+    """The index of the warpgroup, which counts the consumers from 0."""
+    yield types.int32
+    return role.member("index")
+
+
+@attribute(Role)
+def _producer(role: Value) -> Steps:
+    """Whether this is the producer. Branch on it in all threads: the registers move where it is first read."""
+    code = yield types.boolean
+    is_producer = role.member("index").eq(role.type.consumers)
+    if not role.type.registers or not kernel_state.active_target().provides("setmaxnreg"):
+        return is_producer
+    # ptxas needs each count inside its role's branch. LLVM joins this branch with the one that tests its constant.
+    answer, has_registers = code.variable(types.boolean), Slots(role.member("has_registers"))
+    with code.builder.if_else(is_producer.ir) as branches:
+        for branch, verb, count in zip(branches, ("dec", "inc"), role.type.registers, strict=True):
+            with branch:
+                with code.when(~has_registers[0]):
+                    emit(code, f"setmaxnreg.{verb}.sync.aligned.u32 %0;", count)
+                answer[0] = verb == "dec"
+    has_registers[0] = True
+    return answer[0]

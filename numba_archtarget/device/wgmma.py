@@ -216,6 +216,10 @@ def wait(pending: Constant[int] = 0) -> Steps:
 
     The accumulators and tiles of all earlier groups may then be used again.
     """
+    return waited(pending)
+
+
+def waited(pending: int) -> Steps:
     if pending < 0:
         raise CompileError(f"wgmma.wait leaves 0 or more groups pending, not {pending}.")
     code = yield None

@@ -73,13 +73,13 @@ def launch(
     config = config._replace(long=keys > LONG[q.dtype], negate=bool(scale < 0))
     bytes_per_head = keys * (q_size + v_size) * k.itemsize / group
     section = causal_section(all_heads, bytes_per_head, device.l2_bytes) if causal else 1
-    problem = Problem(heads, all_heads, group, queries, keys, math.ceil(queries / config.rows), section)
+    problem = Problem(*map(np.int32, (batch, heads, group, queries, keys, section)))
     heights = config.rows, KEYS, KEYS, STRIP
     maps = [
         nat.TensorMap(array, (1, 1, rows, 64), padded=array is out)
         for array, rows in zip((q, k, v, out), heights, strict=True)
     ]
-    grid = min(device.sm_count, all_heads * problem.tiles)
+    grid = min(device.sm_count, all_heads * math.ceil(queries / config.rows))
     start = kernel_for(config.threads).configure(grid, config.threads, stream, dependent=True)
     start(*maps, problem, exponent_scale(scale), causal, config)
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 import numba_archtarget as nat
 
 from . import operands
@@ -47,7 +49,7 @@ def launch(
         out_map,
         out_map.stored_in(workspace),
         offsets,
-        (m, n, k),
+        tuple(map(np.int32, (m, n, k))),
         k_major,
         config,
     )

@@ -17,7 +17,7 @@ FP8 = ("float8_e4m3", "float8_e5m2")
 _RESULTS = (*HALVES, "float32")
 _RANKS = range(2, 9)
 _LAYOUTS_KEPT = 1024
-_NO_SCALES: tuple[tuple[Any, ...], ...] = (), (), ()
+_NO_SCALES: tuple[Any, ...] = None, None, None
 _peek = nat.ArrayView.peek  # much quicker than a whole view of a PyTorch tensor
 
 
@@ -65,7 +65,7 @@ def matmul(
     scales, scales_rows = _NO_SCALES, False
     if scale_a is not None or scale_b is not None:
         scales = _scales(scale_a, scale_b, c.shape, stream)
-        scales_rows = any(view.ndim for view in scales[1])
+        scales_rows = scales[1] is not None and scales[1].ndim > 0
     if epilogue is not None or epilogue_args:
         _check_epilogue(epilogue, epilogue_args)
     options = out_dtype, fast_accumulation, epilogue is not None, scales_rows, is_new, config
@@ -131,10 +131,10 @@ def _check_epilogue(epilogue: Any, arguments: Any) -> None:
         raise OperandError(f"`epilogue_args` is a tuple, not a {type(arguments).__name__}. Write (bias,).")
 
 
-def _scales(scale_a: Any, scale_b: Any, shape: Sequence[int], stream: Any) -> tuple[tuple[Any, ...], ...]:
-    """The product of the scales that are numbers, then each array, of 0 or 1 axes: in tuples of one, or of none."""
+def _scales(scale_a: Any, scale_b: Any, shape: Sequence[int], stream: Any) -> tuple[Any, ...]:
+    """The product of the scales that are numbers, then each array, of 0 or 1 axes, or None."""
     alpha = 1.0
-    arrays: list[tuple[nat.ArrayView, ...]] = [(), ()]
+    arrays: list[nat.ArrayView | None] = [None, None]
     for axis, (name, scale) in enumerate({"scale_a": scale_a, "scale_b": scale_b}.items()):
         if isinstance(scale, numbers.Real):
             alpha *= float(scale)
@@ -142,14 +142,14 @@ def _scales(scale_a: Any, scale_b: Any, shape: Sequence[int], stream: Any) -> tu
             view, length = operands.view(name, scale, ["float32"], [0, 1, 2], stream), (1, 1, *shape)[axis - 2]
             wanted = (1, length) if axis else (length, 1)
             if set(view.shape) <= {1}:
-                arrays[axis] = (view.with_layout((), ()),)
+                arrays[axis] = view.with_layout((), ())
             elif view.shape in (wanted, (length,)):
-                arrays[axis] = (view.with_layout((length,), (view.strides[-axis],)),)
+                arrays[axis] = view.with_layout((length,), (view.strides[-axis],))
             else:
                 raise OperandError(
                     f"`{name}` has the shape {view.shape}, but must have one element or the shape {wanted}."
                 )
-    return (alpha,), *arrays
+    return alpha, *arrays
 
 
 def _plan(

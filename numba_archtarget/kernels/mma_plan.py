@@ -4,10 +4,6 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-import numba_archtarget as nat
-
 from .gemm_layout import GemmLayout
 from .mma_matmul import Config, Form, multiply
 from .operands import HALVES, OperandError
@@ -31,17 +27,11 @@ def plan(layout: GemmLayout, device: Any, config: Config | None = None) -> Calla
     config = config or choose(device, batch, m, n)
     blocks = _blocks(config, batch, m, n)
 
-    def launch(a: int, b: int, c: int, stream: Any, alpha: Any, a_scale: Any, b_scale: Any, *epilogue: Any) -> None:
+    def launch(a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
         views = (dataclasses.replace(view, address=at) for view, at in zip(layout[:3], (a, b, c), strict=True))
-        scales = tuple(map(np.float32, alpha)), _spread(a_scale, m), _spread(b_scale, n)
-        multiply[blocks, config.threads, stream or 0](*views, scales, *epilogue, form, config)
+        multiply[blocks, config.threads, stream or 0](*views, *finishing, form, config)
 
     return launch
-
-
-def _spread(scales: tuple[nat.ArrayView, ...], length: int) -> tuple[nat.ArrayView, ...]:
-    """One factor for each row, or for each column."""
-    return tuple(scale.with_layout((length,), scale.strides or (0,)) for scale in scales)
 
 
 def _blocks(config: Config, batch: int, m: int, n: int) -> int:

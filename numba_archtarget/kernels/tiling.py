@@ -57,6 +57,16 @@ class Config(NamedTuple):
         return self.sharers * self.splits
 
     @property
+    def cluster(self) -> tuple[int, int, int]:
+        """The blocks of a cluster that lie above each other, that lie side by side, and that split K."""
+        return self.cluster_rows, self.cluster_columns, self.splits
+
+    @property
+    def multicast(self) -> tuple[bool, bool]:
+        """Whether the blocks of a cluster share A, and whether they share B."""
+        return self.cluster_columns > 1, self.cluster_rows > 1
+
+    @property
     def producer_registers(self) -> int:
         """The registers of each producer thread."""
         return 40 if self.consumers == 2 else 32
@@ -78,7 +88,7 @@ class Config(NamedTuple):
 
     def faults(self) -> list[str]:
         """Returns the rules that this tiling breaks, with which the kernel would hang or be wrong."""
-        ways_to_share = self.cluster_rows, self.cluster_columns, self.splits
+        ways_to_share = self.cluster
         rules = {
             "a block has 1 to 3 consumers": 1 <= self.consumers <= 3,
             "rows are a multiple of 64 for each consumer, and columns of 16": not (

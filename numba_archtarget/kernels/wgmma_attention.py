@@ -10,11 +10,23 @@ import functools
 import math
 from typing import Any, NamedTuple
 
-from numba import cuda, float32, int32, uint32
+import numpy as np
+from numba import cuda, float32
 from numba.cuda import types
 
 import numba_archtarget as nat
-from numba_archtarget.device import approx, fragments, griddepcontrol, pipeline, registers, tiles, tma, warpgroup, wgmma
+from numba_archtarget.device import (
+    approx,
+    fragments,
+    griddepcontrol,
+    pipeline,
+    registers,
+    schedules,
+    tiles,
+    tma,
+    warpgroup,
+    wgmma,
+)
 from numba_archtarget.device.loops import dynamic_range
 
 STRIP = 64  # the rows of one consumer
@@ -44,189 +56,158 @@ class Config(NamedTuple):
 
 
 class Problem(NamedTuple):
-    heads: int  # of `q`, in one batch
-    all_heads: int
-    group: int  # heads of `q` for each of `k`
-    queries: int
-    keys: int
-    tiles: int  # in one head
-    section: int  # heads whose tiles run together, so that their keys stay in L2
+    """The sizes of one launch, each an int32."""
+
+    batches: Any
+    heads: Any  # of `q`, in one batch
+    group: Any  # heads of `q` for each of `k`
+    queries: Any
+    keys: Any
+    section: Any  # heads whose tiles run together, so that their keys stay in L2
+
+    def last_keys(self, end: int, causal: bool) -> Any:
+        """The first key of the last block of keys that the queries before `end` see."""
+        return ((min(end, self.keys) if causal else self.keys) - 1) & -KEYS
 
 
-@nat.jit(device=True, forceinline=True)
-def tile_number(wave: int) -> Any:
-    """Waves sweep over the blocks back and forth, so a block's long causal tile is followed by a short one."""
-    block = cuda.gridDim.x - 1 - cuda.blockIdx.x if wave & 1 else cuda.blockIdx.x
-    return uint32(wave * cuda.gridDim.x + block)
+class Softmax(NamedTuple):
+    """The online softmax of a consumer's rows, each field a fragment with one row for each of them.
 
-
-@nat.jit(device=True, forceinline=True)
-def locate(wave: int, problem: Any, causal: bool, rows: int) -> Any:
-    """The batch, the head and the first row of this block's tile, and the first key of the last block that it sees."""
-    section, within = divmod(tile_number(wave), uint32(problem.section * problem.tiles))
-    heads_left = uint32(problem.all_heads - section * problem.section)
-    rank, head = divmod(within, min(uint32(problem.section), heads_left))
-    # The last section goes from long tiles to short ones, the one before it from short to long, and so on.
-    if causal and (uint32(heads_left - 1) // uint32(problem.section)) & 1:
-        rank = uint32(problem.tiles - 1 - rank)
-    batch, head = divmod(uint32(section * problem.section + head), uint32(problem.heads))
-    # Tiles are counted from the end: the one that is not full starts before row 0, where a causal tile costs least.
-    end = int32(((problem.queries + STRIP - 1) & -STRIP) - rank * rows)
-    seen = min(end, int32(problem.keys)) if causal else int32(problem.keys)
-    return int32(batch), int32(head), int32(end - rows), int32((seen - 1) & -KEYS)
-
-
-@nat.jit(device=True, forceinline=True)
-def fetch(ring: Any, source: Any, origin: Any) -> None:
-    stage = ring.acquire()
-    tma.load(stage.tiles[0], source, origin, stage.full)
-
-
-@nat.jit(device=True, forceinline=True)
-def raise_peak(scores: Any, highest: Any, old: Any, scale: float, boost: int) -> Any:
-    """Each row's new peak, its shift and its limit, and the factor that its earlier weights now lack.
-
-    A weight is `2 ** (score * scale - shift)`, which is `2 ** boost` at the peak. That holds until a score passes the
-    limit. A shift beyond FAR would be rounded too coarsely, so such a row has the peak subtracted from its scores
-    instead, and no limit, which brings it here in every step.
+    A weight is `2 ** (score * scale - shift)`. The shift stays as it is until some score passes the limit, so most
+    steps rescale nothing.
     """
-    peak = fragments.maximum(highest, old)
-    far = abs(peak * scale) > FAR
-    if far.any_in_warp():
-        scores -= fragments.where(far, peak, 0)
-    shift = fragments.where(far, 0, peak) * scale - boost
-    limit = fragments.where(far, -math.inf, peak + float32(HEADROOM) * approx.reciprocal(scale))
-    return peak, shift, limit, fragments.apply(approx.exp2, (old - peak) * scale)
+
+    peak: Any  # the largest score when the shift last changed
+    shift: Any
+    limit: Any
+    sums: Any  # of the weights so far, in four parts, which spares each step the shuffles
+
+    def raised(self, scores: Any, highest: Any, scale: float, boost: int) -> Any:
+        """The softmax whose weights are `2 ** boost` at the new peak, and the factor that earlier weights now lack.
+
+        A shift beyond FAR would be rounded too coarsely. Such a row has the peak subtracted from its scores instead,
+        and no limit, which brings it here in every step.
+        """
+        peak = np.fmax(highest, self.peak)
+        far = abs(peak * scale) > FAR
+        if far.any_in_warp():
+            scores -= np.where(far, peak, 0)
+        shift = np.where(far, 0, peak) * scale - boost
+        limit = np.where(far, -math.inf, peak + HEADROOM * approx.reciprocal(scale))
+        return Softmax(peak, shift, limit, self.sums), fragments.apply(approx.exp2, (self.peak - peak) * scale)
+
+    def chunk_ended(self, memory: Any, acc: Any, scale: float, is_first: bool, is_last: bool) -> Any:
+        """Moves `acc` and the sums into the totals in `memory`, or after the last chunk the totals back.
+
+        The tensor cores drop a product that is under 2 ** -25 of the accumulator, and very many of those add up.
+        """
+        sums = self.sums
+        if not is_first:
+            factor = fragments.apply(approx.exp2, (restore(memory, self.peak) - self.peak) * scale)
+            sums = sums + restore(memory[2:], sums) * factor
+            acc += restore(memory[4:], acc) * factor
+        if is_last:
+            return self._replace(sums=sums)
+        save(memory, self.peak)
+        save(memory[2:], sums)
+        save(memory[4:], acc)
+        acc.assign(0)
+        return self._replace(sums=np.zeros_like(sums))
 
 
 @nat.jit(device=True, forceinline=True)
 def save(memory: Any, matrix: Any) -> None:
-    for i in nat.static_range(max(2, matrix.shape[1] // 2)):
+    for i in nat.static_range(len(matrix.registers)):
         memory[i] = matrix.registers[i]
 
 
 @nat.jit(device=True, forceinline=True)
 def restore(memory: Any, like: Any) -> Any:
-    count = max(2, like.shape[1] // 2)
-    held = registers.array((1, count), float32)
-    for i in nat.static_range(count):
+    held = registers.array((1, len(like.registers)), float32)
+    for i in nat.static_range(held.size):
         held[0, i] = memory[i]
     return fragments.from_registers(held[0], like.shape)
 
 
-@nat.jit(device=True, forceinline=True)
-def end_chunk(memory: Any, acc: Any, sums: Any, peak: Any, scale: float, is_first: bool, is_last: bool) -> Any:
-    """Moves `acc` and `sums` into the totals in `memory`, or after the last chunk the totals back. Returns `sums`.
-
-    The tensor cores drop a product that is under 2 ** -25 of the accumulator, and very many of those add up.
-    """
-    if not is_first:
-        factor = fragments.apply(approx.exp2, (restore(memory, peak) - peak) * scale)
-        sums = sums + restore(memory[2:], sums) * factor
-        acc += restore(memory[4:], acc) * factor
-    if is_last:
-        return sums
-    save(memory, peak)
-    save(memory[2:], sums)
-    save(memory[4:], acc)
-    acc.assign(0)
-    return fragments.full(sums.shape, 0)
-
-
 def forward(
-    q: Any, k: Any, v: Any, out: Any, problem: Any, scale: Any, causal: nat.Constant, config: nat.Constant
+    q: Any, k: Any, v: Any, out: Any, problem: Problem, scale: Any, causal: nat.Constant, config: nat.Constant
 ) -> None:
     """The maps are (batch, heads, sequence, head size). `scale` is positive, and includes log2(e)."""
     head_size, consumers, stages, ping_pong, long, negate = config
-    boost = BOOST if v.dtype == types.float16 else 0
     q_ring = pipeline.ring(2, tiles.layout((config.rows, head_size), q.dtype, 128), consumers=consumers, sync=False)
     k_ring = pipeline.ring(stages, tiles.layout((KEYS, head_size), k.dtype, 128), consumers=consumers, sync=False)
     v_ring = pipeline.ring(stages, tiles.layout((KEYS, head_size), v.dtype, 128), consumers=consumers)
     staging = tiles.allocate((consumers, STRIP, head_size), out.dtype, 128)
-    count = uint32(problem.all_heads * problem.tiles)
-    waves = int32(count // uint32(cuda.gridDim.x))
-    waves = int32(waves + (tile_number(waves) < count))
-    me = warpgroup.index()
+    work = schedules.Causal(problem.batches, problem.heads, problem.queries, config.rows, problem.section, causal)
+    role = warpgroup.specialize(consumers, producer_registers=24 if consumers == 2 else 32)
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()  # only now, or the next kernel could overlap the previous one
 
     # The first step has no block before it. Its values come from outside `v`, and its result goes outside `out`.
-    if me == consumers:
-        warpgroup.set_registers(24 if consumers == 2 else 32)
+    if role.producer:
         if warpgroup.elect():
-            before = int32(0), int32(0), int32(-KEYS), int32(0)
-            for wave in dynamic_range(waves):
-                batch, head, top, last = locate(wave, problem, causal, config.rows)
-                fetch(q_ring, q, (batch, head, top, 0))
-                for key in dynamic_range(last, -1, -KEYS):
-                    origin = batch, int32(uint32(head) // uint32(problem.group)), key, int32(0)
-                    fetch(k_ring, k, origin)
-                    fetch(v_ring, v, before)
+            before = 0, 0, -KEYS, 0
+            for tile in work:
+                batch, head, top = tile.origin
+                q_ring.load((q, (batch, head, top, 0)))
+                for key in dynamic_range(problem.last_keys(top + config.rows, causal), -1, -KEYS):
+                    origin = batch, head // problem.group, key, 0
+                    k_ring.load((k, origin))
+                    v_ring.load((v, before))
                     before = origin
-            fetch(v_ring, v, before)
-    else:
-        warpgroup.set_registers(240 if consumers == 2 else 160)
-        my_turn, next_turn = 1 + me, 1 + (me + 1) % consumers  # named barriers, each between two consumers
-        if ping_pong and me == consumers - 1:
-            warpgroup.arrive(next_turn, 256)
-        scores, acc = wgmma.accumulator(STRIP, KEYS), wgmma.accumulator(STRIP, head_size)
-        weights, normalizer = fragments.full((STRIP, KEYS), 0, v.dtype), fragments.full((STRIP, 1), 0)
-        outside = int32(problem.queries)
-        destination = int32(0), int32(0), outside, int32(0)
-        if long:  # the first index is a run-time value, which keeps the array out of the registers
-            totals = cuda.local.array((2, 4 + head_size // 2), float32)
+            v_ring.load((v, before))
+        return
 
-        for wave in dynamic_range(waves):
-            batch, head, top, last = locate(wave, problem, causal, config.rows)
-            top = int32(top + STRIP * me)
-            seen_by_all = int32(min(top + 1, problem.keys) if causal else problem.keys)
-            peak, sums = fragments.full((STRIP, 1), LOWEST), fragments.full((STRIP, 4), 0)
-            shift, limit = fragments.full((STRIP, 1), 0), fragments.full((STRIP, 1), -math.inf)
-            query = q_ring.wait().tiles[0].rows(STRIP * me, STRIP)
-            for key in dynamic_range(last, -1, -KEYS):
-                k_tile = k_ring.wait().tiles[0]
-                if ping_pong:
-                    warpgroup.barrier(my_turn, 256)
-                wgmma.mma(scores, query, k_tile.T, accumulate=False, negate=negate)
-                wgmma.mma(acc, weights, v_ring.wait().tiles[0])
-                if ping_pong:
-                    warpgroup.arrive(next_turn, 256)
-                wgmma.wait(1)
-                k_ring.release()
-                if int32(key + KEYS) > seen_by_all:
-                    seen = (
-                        fragments.minimum(fragments.row_indices(STRIP, top + 1), problem.keys)
-                        if causal
-                        else problem.keys
-                    )
-                    scores.assign(scores.mask(seen - key, -math.inf))
-                highest, factor = scores.row_max(), fragments.full((STRIP, 1), 1)
-                rescales = (highest > limit).any_in_warp()  # rare after a tile's first step
+    order, destination = pipeline.ping_pong(role, ping_pong), (0, 0, problem.queries, 0)
+    scores, acc = wgmma.accumulator(STRIP, KEYS), wgmma.accumulator(STRIP, head_size)
+    weights, zero = fragments.full((STRIP, KEYS), 0, v.dtype), fragments.full((STRIP, 1), 0)
+    normalizer = zero
+    if long:  # the first index is a run-time value, which keeps the array out of the registers
+        totals = cuda.local.array((2, 4 + head_size // 2), float32)
+    for tile in work:
+        batch, head, top = tile.origin
+        last, top = problem.last_keys(top + config.rows, causal), top + STRIP * role.index
+        seen_by_all = min(top + 1, problem.keys) if causal else problem.keys
+        softmax = Softmax(zero + LOWEST, zero, zero - math.inf, fragments.full((STRIP, 4), 0))
+        query = q_ring.wait().tiles[0].rows(STRIP * role.index, STRIP)
+        for key in dynamic_range(last, -1, -KEYS):
+            k_tile = k_ring.wait().tiles[0]
+            order.wait()
+            wgmma.mma(scores, query, k_tile.T, accumulate=False, negate=negate)
+            wgmma.mma(acc, weights, v_ring.wait().tiles[0])  # of the step before
+            order.pass_on()
+            wgmma.wait(1)
+            k_ring.release()
+            if key + KEYS > seen_by_all:
+                seen = np.minimum(fragments.row_indices(STRIP, top + 1), problem.keys) if causal else problem.keys
+                scores.assign(scores.mask(seen - key, -math.inf))
+            highest, factor = scores.row_max(), zero + 1
+            rescales = (highest > softmax.limit).any_in_warp()  # rare after a tile's first step
+            if rescales:
+                softmax, factor = softmax.raised(scores, highest, scale, BOOST if v.dtype == types.float16 else 0)
+            exact = fragments.apply(approx.exp2, scores * scale - softmax.shift)
+            softmax = softmax._replace(sums=softmax.sums * factor + exact.row_sum(partial=True))
+            wgmma.wait()
+            v_ring.release()
+            weights = exact.astype(v.dtype)
+            if key == last:  # `acc` is the whole of the tile before
+                tma.store(out, destination, acc * normalizer, via=staging[role.index])
+                acc.assign(0)
+            else:
                 if rescales:
-                    peak, shift, limit, factor = raise_peak(scores, highest, peak, scale, boost)
-                exact = fragments.apply(approx.exp2, scores * scale - shift)
-                sums = sums * factor + exact.row_sum(partial=True)
-                wgmma.wait()
-                v_ring.release()
-                weights = exact.astype(v.dtype)
-                if key == last:  # `acc` is the whole of the tile before
-                    tma.store(out, destination, acc * normalizer, via=staging[me])
-                    acc.assign(0)
-                else:
-                    if rescales:
-                        acc *= factor
-                    if long and key % CHUNK == 0:
-                        sums = end_chunk(totals[wave & 1], acc, sums, peak, scale, key + CHUNK >= last, key == 0)
-            q_ring.release()
-            normalizer = fragments.apply(approx.reciprocal, sums.row_sum())
-            destination = batch, head, top if top >= 0 else outside, int32(0)
+                    acc *= factor
+                if long and key % CHUNK == 0:
+                    softmax = softmax.chunk_ended(totals[tile.wave & 1], acc, scale, key + CHUNK >= last, key == 0)
+        q_ring.release()
+        normalizer = fragments.apply(approx.reciprocal, softmax.sums.row_sum())
+        destination = batch, head, top if top >= 0 else problem.queries, 0  # TMA stores take no negative origin
 
-        wgmma.mma(acc, weights, v_ring.wait().tiles[0])
-        wgmma.wait()
-        tma.store(out, destination, acc * normalizer, via=staging[me])
-        tma.wait(read=True)
+    wgmma.mma(acc, weights, v_ring.wait().tiles[0])
+    wgmma.wait()
+    tma.store(out, destination, acc * normalizer, via=staging[role.index])
+    tma.wait(read=True)
 
 
 @functools.cache
 def kernel_for(threads: int) -> Any:
-    return nat.jit(forward, target="sm_90a", threads=threads, cache=True)
+    return nat.jit(forward, target="sm_90a", threads=threads, default_bits=32, lto=False, cache=True)

@@ -4,19 +4,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import numba_archtarget as nat
 
 from . import cost_model
 from .gemm_layout import GemmLayout
 from .operands import OperandError
 from .tiling import ROW_BYTES, Config
-from .wgmma_matmul import Form, gemm
+from .wgmma_matmul import Form, Problem, gemm
 
 
 @functools.cache
 def kernel_for(config: Config) -> Any:
+    # It links nothing, and without LTO the cache gets its PTX from the first link.
     blocks = config.blocks if config.blocks > 1 else None
-    return nat.jit(target="sm_90a", threads=config.threads, cluster=blocks, cache=True)(gemm)
+    return nat.jit(target="sm_90a", threads=config.threads, cluster=blocks, default_bits=32, lto=False, cache=True)(
+        gemm
+    )
 
 
 def boxes(config: Config, form: Form) -> tuple[tuple[int, int, int], ...]:
@@ -70,9 +75,8 @@ def plan(
     form = Form(a_k_major, b_k_major, promote, ragged and has_epilogue, swapped and has_epilogue)
     a_map, b_map, c_map = map(_map, (a, b, c), boxes(config, form))
     count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits)))
-    first_step = int(k == 0)  # then the only step lies beyond the maps, and adds zeros
     band = config.band(device.sm_count)
-    sizes = m, n, down, across, band, count, first_step, steps, int(a.strides[0] > 0), int(b.strides[0] > 0)
+    sizes = Problem(*map(np.int32, (batch, m, n, band, k == 0, steps, a.strides[0] > 0, b.strides[0] > 0)))
     clusters = count if config.splits > 1 else min(count, config.clusters_at_once(device.sm_count))
     configure = functools.partial(
         kernel_for(config).configure, clusters * config.blocks, config.threads, dependent=True

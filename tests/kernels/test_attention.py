@@ -56,7 +56,7 @@ def test_the_kernels_scale_is_positive_and_finite(scale):
 
 def build(config, causal, dtype):
     maps = [nat.tensor_map_type(dtype, (1, 1, rows, 64)) for rows in (config.rows, KEYS, KEYS, STRIP)]
-    problem = types.NamedUniTuple(types.int64, len(Problem._fields), Problem)
+    problem = types.NamedUniTuple(types.int32, len(Problem._fields), Problem)
     signature = (*maps, problem, types.float32, nat.Constant(causal), nat.Constant(config))
     return nat.compile(kernel_for(config.threads), signature)
 

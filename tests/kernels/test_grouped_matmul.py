@@ -30,7 +30,7 @@ def test_maps_are_edited_and_nothing_spills_or_is_serialised(config, k_major):
     boxes = (ROWS // config.cluster, DEPTH), (1, config.columns if k_major else DEPTH, 64), (STRIP, 64)
     a, b, out = (nat.tensor_map_type("bfloat16", box) for box in boxes)
     constants = nat.Constant(k_major), nat.Constant(config)
-    compiled = nat.compile(multiply, (a, b, out, out[:], types.int32[::1], types.UniTuple(types.int64, 3), *constants))
+    compiled = nat.compile(multiply, (a, b, out, out[:], types.int32[::1], types.UniTuple(types.int32, 3), *constants))
     assert_runs_unhindered(compiled)
     assert_overlaps_only_the_previous_kernel(compiled)
     assert "tensormap.replace" in compiled.ptx

@@ -14,7 +14,7 @@ import numba_archtarget as nat
 from numba_archtarget.kernels import OperandError, matmul
 from numba_archtarget.kernels.gemm_layout import canonicalize
 from numba_archtarget.kernels.tiling import Config
-from numba_archtarget.kernels.wgmma_matmul import Form
+from numba_archtarget.kernels.wgmma_matmul import Form, Problem
 from numba_archtarget.kernels.wgmma_plan import boxes, kernel_for
 
 H100_SHARED_BYTES = 227 * 1024
@@ -48,8 +48,14 @@ def marked(x, row, column, by_row, by_column):
 def test_nothing_spills_or_is_serialised(config, form, dtype, epilogue):
     config = config.fitted(1 if "float8" in dtype else 2, 2, H100_SHARED_BYTES)
     maps = map(nat.tensor_map_type, (dtype, dtype, "bfloat16"), boxes(config, form))
-    scales, extras = [types.Tuple([])] * 3, types.Tuple([types.float32[::1]] * 2 * bool(epilogue))
-    argtypes = *maps, types.UniTuple(types.int64, 10), *scales, extras, *map(nat.Constant, (epilogue, form, config))
+    scales, extras = [types.none] * 3, types.Tuple([types.float32[::1]] * 2 * bool(epilogue))
+    argtypes = (
+        *maps,
+        types.NamedUniTuple(types.int32, len(Problem._fields), Problem),
+        *scales,
+        extras,
+        *map(nat.Constant, (epilogue, form, config)),
+    )
     compiled = nat.compile(kernel_for(config), argtypes)
     assert compiled.resources.local_bytes == 0
     assert_overlaps_only_the_previous_kernel(compiled)

@@ -18,10 +18,10 @@ def add_bias(x, row, column, bias):
 @pytest.mark.parametrize(("target", "plain", "config"), [("sm_80", True, 0), ("sm_120", False, 1)])
 def test_the_main_loop_is_unrolled_and_stays_in_registers(target, plain, config):
     vector = types.float32[:]
-    scales = types.Tuple([types.Tuple([] if plain else [each]) for each in (types.float32, vector, vector)])
+    scales = [types.none] * 3 if plain else [types.float64, vector, vector]
     extras = types.Tuple([] if plain else [vector])
     constants = None if plain else add_bias, mma_matmul.Form(plain, plain), mma_plan.CONFIGS[config]
-    argtypes = *[types.Array(nat.bfloat16, 3, "A")] * 3, scales, extras, *map(nat.Constant, constants)
+    argtypes = *[types.Array(nat.bfloat16, 3, "A")] * 3, *scales, extras, *map(nat.Constant, constants)
     compiled = nat.compile(mma_matmul.multiply, argtypes, target)
     assert compiled.sass.count("HMMA.16816.F32.BF16") == 128
     assert compiled.resources.local_bytes <= compiled.resources.spill_bytes <= 16

@@ -13,6 +13,7 @@ from numba.cuda.target import CUDATypingContext
 from numba.cuda.typing.templates import Signature
 
 from ...errors import CompileError, listing
+from ..constants.default_bits import narrowed_function
 from ..types import ConstantType
 from . import calls, loop_hints, overrides
 
@@ -29,11 +30,14 @@ def _defined(kind: types.Type, name: str) -> Any:
     return member if is_users or isinstance(member, property | CUDADispatcher) else None
 
 
-def _callee(kind: types.BaseNamedTuple, member: Any) -> types.Type:
-    """The type of a method, or of a property's getter, as a device function whose first argument is the struct."""
+def _callee(member: Any) -> types.Type:
+    """The type of a method, or of a property's getter, as a device function whose first argument is the struct.
+
+    One that is not decorated as such has its caller's `default_bits`.
+    """
     function = member.fget if isinstance(member, property) else member
     if not isinstance(function, CUDADispatcher):
-        bits = getattr(kind.instance_class, "default_bits", None)
+        bits = 32 if narrowed_function.get() else None
         made = vars(function).setdefault("_device_functions", {})
         if bits not in made:
             options = {"device": True, "forceinline": True, "opt": True, "debug": False, "default_bits": bits}
@@ -121,9 +125,9 @@ def unified(context: Any, first: types.Type, second: types.Type) -> types.Type |
 def _attribute_type(context: Any, kind: types.Type, name: str) -> types.Type | None:
     member = None if name.startswith("__") else _defined(kind, name)
     if isinstance(member, property):
-        return calls.result_type(_callee(kind, member), [kind])
+        return calls.result_type(_callee(member), [kind])
     if member:
-        return BoundMethod(kind, _callee(kind, member))
+        return BoundMethod(kind, _callee(member))
     if name == "_replace" and isinstance(kind, types.BaseNamedTuple):
         return _Replace(kind, None)
     return _numba_attribute_type(context, kind, name)
@@ -132,9 +136,9 @@ def _attribute_type(context: Any, kind: types.Type, name: str) -> types.Type | N
 def _get_attribute(context: Any, kind: types.Type, name: str) -> Any:
     member = _defined(kind, name)
     if isinstance(member, property):
-        return lambda context, builder, kind, value, name: calls.lowered(
-            context, builder, _callee(kind, member), [kind]
-        )[1]([value])
+        return lambda context, builder, kind, value, name: calls.lowered(context, builder, _callee(member), [kind])[1](
+            [value]
+        )
     if member or (name == "_replace" and isinstance(kind, types.BaseNamedTuple)):
         return lambda context, builder, kind, value, name: _made(
             context, builder, kind, [*zip(cgutils.unpack_tuple(builder, value), kind, strict=True)]
@@ -165,7 +169,7 @@ def _iterate(args: Sequence[types.Type], kws: Any) -> Signature | None:
     start = state = args[0]
     if not (member := _defined(start, "__next__")):
         return None
-    callee, following = _callee(start, member), None
+    callee, following = _callee(member), None
     for _ in range(_MAX_WIDENINGS):
         step: Any = calls.result_type(callee, [state])
         if isinstance(step, types.BaseAnonymousTuple) and len(step) == 3 and isinstance(step[0], types.Boolean):

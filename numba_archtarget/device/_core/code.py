@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba.cuda import cgutils, types
 
 from ..._frontend import block, kernel_state
+from ..._numba.compiler import loop_hints
 from ..._numba.constants.constant_types import UNKNOWN, constant_of, is_unrolled
 from ...errors import CompileError
 
@@ -45,7 +46,6 @@ class Value:
     def __init__(self, code: "Code", type: types.Type, value: ir.Value | None = None) -> None:
         self.code, self.type = code, type
         self.ir: Any = value
-        self.parts: Sequence[Value] = ()  # its members, if this call has just put them together
 
     @property
     def constant(self) -> Any:
@@ -63,10 +63,10 @@ class Value:
         """The members of a tuple; anything else is its own only item."""
         if not isinstance(self.type, types.BaseTuple):
             return [self]
-        return [*self.parts] or [
-            Value(self.code, kind, None if self.ir is None else self.code.builder.extract_value(self.ir, position))
-            for position, kind in enumerate(self.type)
-        ]
+        return [self.part(position, kind) for position, kind in enumerate(self.type)]
+
+    def part(self, position: int, kind: types.Type) -> "Value":
+        return Value(self.code, kind, None if self.ir is None else self.code.builder.extract_value(self.ir, position))
 
     def expect(self, kind: type, role: str) -> "Value":
         """Refuses a value whose type is not of that class."""
@@ -85,10 +85,7 @@ class Value:
 
     def member(self, name: str) -> "Value":
         """A run-time member of a `DeviceType`."""
-        position = list(self.type.members).index(name)
-        if self.parts:
-            return self.parts[position]
-        return Value(self.code, self.type.members[name], self.code.builder.extract_value(self.ir, position))
+        return self.part(list(self.type.members).index(name), self.type.members[name])
 
     __add__ = __radd__ = _arithmetic("add")
     __mul__ = __rmul__ = _arithmetic("mul")
@@ -104,6 +101,24 @@ class Value:
 
     def __invert__(self) -> "Value":
         return Value(self.code, types.unliteral(self.type), self.code.builder.not_(self.ir))
+
+
+class _Aggregate(Value):
+    """A tuple or a struct that this call has put together. Taking it apart again appends no code."""
+
+    def __init__(self, code: "Code", type: types.Type, parts: Sequence[Value]) -> None:
+        self.code, self.type, self._parts = code, type, parts
+
+    def part(self, position: int, kind: types.Type) -> Value:
+        return self._parts[position]
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "ir":
+            raise AttributeError(name)
+        whole = self.code.context.get_constant_undef(self.type)  # made at each use, since uses may be in any branch
+        for position, part in enumerate(self._parts):
+            whole = self.code.builder.insert_value(whole, part.ir, position)
+        return whole
 
 
 class Slots:
@@ -145,20 +160,12 @@ class Code:
 
     def make(self, kind: types.Type, /, **members: Operand) -> Value:
         """A value of a `DeviceType`."""
-        return self._aggregate(kind, [self.value(members[name], member) for name, member in kind.members.items()])
+        return _Aggregate(self, kind, [self.value(members[name], member) for name, member in kind.members.items()])
 
     def pack(self, items: Sequence[Operand], kind: types.BaseTuple | None = None) -> Value:
         """A tuple."""
         kind = types.BaseTuple.from_types([item.type for item in items]) if kind is None else kind
-        return self._aggregate(kind, [self.value(item, member) for item, member in zip(items, kind, strict=True)])
-
-    def _aggregate(self, kind: types.Type, parts: Sequence[Value]) -> Value:
-        whole = self.context.get_constant_undef(kind)
-        for position, part in enumerate(parts):
-            whole = self.builder.insert_value(whole, part.ir, position)
-        result = Value(self, kind, whole)
-        result.parts = parts
-        return result
+        return _Aggregate(self, kind, [self.value(item, member) for item, member in zip(items, kind, strict=True)])
 
     def select(self, condition: Value, if_true: Value, if_false: Operand) -> Value:
         kind = types.unliteral(if_true.type)
@@ -175,6 +182,19 @@ class Code:
         first, end = (self.value(each, types.uint32).ir for each in (start, stop))
         with cgutils.for_range(self.builder, end, first, first.type) as loop:
             yield Value(self, types.uint32, loop.index)
+
+    @contextmanager
+    def while_(self, condition: Callable[[], Value]) -> Iterator[None]:
+        builder = self.builder
+        test, body, end = (builder.append_basic_block(f"while.{part}") for part in ("test", "body", "end"))
+        builder.branch(test)
+        builder.position_at_end(test)
+        loop_hints.keep_rolled(builder)
+        builder.cbranch(condition().ir, body, end)
+        builder.position_at_end(body)
+        yield
+        builder.branch(test)
+        builder.position_at_end(end)
 
     def variable(self, kind: types.Type, count: int = 1) -> Slots:
         element = self.context.get_data_type(kind)

@@ -140,7 +140,10 @@ def _anywhere(tile: Value, *wanted: _Fact) -> Value:
 
 
 def _asked(code: Code, name: str, answer: Callable[[Set[Any]], bool]) -> Value:
-    return Value(code, types.uint32, kernel_state.ask(code.builder, name, answer)).ne(0)
+    def from_own(facts: Set[Any]) -> bool:
+        return answer({fact for fact in facts if isinstance(fact[0], _Fact)})
+
+    return Value(code, types.uint32, kernel_state.ask(code.builder, name, from_own)).ne(0)
 
 
 def _fence_if(condition: Value) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numba.cuda import types
 
-from ..._numba.compiler import calls
 from ...errors import CompileError
 from .._core import scalars
 from .._core.code import Operand, Value
@@ -18,11 +17,10 @@ from .._core.threads import MAX_THREADS, WARP
 from ..tiles import Tile
 from . import _layout, _reductions  # noqa: F401  (the second gives fragments their reductions)
 from ._arrays import array_axes, check_tile, read_array
-from ._conversion import reader
-from ._math import chosen, filled, joint_fragment, operated
+from ._math import applied, chosen, filled, indices, operated
 from ._memory import read_tile
 from ._scattered import atomic_add, gather, scatter
-from ._types import Distributed, Fragment, FragmentLayout, built, first_cell, fragment_of
+from ._types import Fragment, FragmentLayout, described, fragment_of
 
 __all__ = [
     "apply",
@@ -42,15 +40,10 @@ __all__ = [
 ]
 
 
-def _described(layout: _layout.Layout) -> Steps:
-    code = yield FragmentLayout(layout)
-    return code.make(FragmentLayout(layout))
-
-
 @instruction()
 def mma_layout() -> Steps:
     """Returns the layout of `mma.sync`, in which each warp has a fragment of its own."""
-    return _described(_layout.MMA)
+    return described(_layout.MMA)
 
 
 @instruction()
@@ -67,7 +60,7 @@ def striped_layout(threads: Constant[int], vector: Constant[int], across: Consta
             f"fragments.striped_layout takes powers of two: {WARP} to {MAX_THREADS} threads, a vector, and at most as "
             f"many threads across, not {threads}, {vector} and {across}."
         )
-    return _described(_layout.striped(threads, vector, across))
+    return described(_layout.striped(threads, vector, across))
 
 
 def _kind(shape: Any, dtype: Any, warp_rows: int, layout: Value | None) -> Fragment:
@@ -94,25 +87,18 @@ def full(
     return filled(_kind(shape, dtype, warp_rows, layout), value)
 
 
-def _indices(kind: Fragment, axis: int, start: Value) -> Steps:
-    start.expect(types.Integer, "the start")
-    code = yield kind
-    first = start.to(types.int32) + first_cell(code, kind)[axis]
-    return built(code, kind, lambda *cell: first + kind.steps[axis][cell[axis]])
-
-
 @instruction()
 def row_indices(
     count: Constant[int], start: Operand = 0, warp_rows: Constant[int] = 16, layout: Operand = None
 ) -> Steps:
     """Returns the (count, 1) fragment of int32 that counts up from `start`."""
-    return _indices(_kind((count, 1), types.int32, warp_rows, layout), 0, start)
+    return indices(_kind((count, 1), types.int32, warp_rows, layout), 0, start)
 
 
 @instruction()
 def column_indices(count: Constant[int], start: Operand = 0, layout: Operand = None) -> Steps:
     """Returns the (1, count) fragment of int32 that counts up from `start`."""
-    return _indices(_kind((1, count), types.int32, 16, layout), 1, start)
+    return indices(_kind((1, count), types.int32, 16, layout), 1, start)
 
 
 @instruction()
@@ -167,19 +153,7 @@ def apply(function: Operand, *operands: Operand, args: Operand = None) -> Steps:
     Fragments are broadcast, and arrive one element at a time, 8- and 16-bit ones widened to 32 bits. Any other
     operand, such as an array, is passed as it is, and so are the members of the tuple `args`, after the operands.
     """
-    operands += () if args is None else tuple(args.items)
-    matrices = [operand for operand in operands if isinstance(operand.type, Distributed)]
-    if not matrices or not isinstance(function.type, types.Callable):
-        raise CompileError("fragments.apply takes a function, then its arguments, at least one of them a fragment.")
-    dtypes = [each.type.working_type if each in matrices else each.type for each in operands]
-    result = calls.result_type(function.type, dtypes)
-    if result is None:
-        raise CompileError(f"fragments.apply cannot call {function.type} on ({', '.join(map(str, dtypes))}).")
-    kind = joint_fragment(matrices, types.unliteral(result))
-    code = yield kind
-    compute = scalars.as_numba_does(function.type, code, *dtypes)
-    readers: dict[Value, Any] = {matrix: reader(matrix, matrix.type.working_type, kind) for matrix in matrices}
-    return built(code, kind, lambda *cell: compute(*(readers[x](*cell) if x in readers else x for x in operands)))
+    return applied(function, [*operands, *(args.items if args else ())])
 
 
 @instruction()

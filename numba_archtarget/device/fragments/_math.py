@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numba.cuda import types
 
+from ..._numba.compiler import calls
 from ..._numba.types import element_of
 from ...errors import CompileError
 from .._core import scalars
@@ -192,6 +193,30 @@ def filled(kind: Fragment, value: Value) -> Steps:
         raise CompileError(f"{value.code.name} takes a real number as the value, not {value.type}.")
     code = yield kind
     return built(code, kind, reader(value, kind.working_type, kind))
+
+
+def indices(kind: Fragment, axis: int, start: Value) -> Steps:
+    start.expect(types.Integer, "the start")
+    code = yield kind
+    first = start.to(types.int32) + first_cell(code, kind)[axis]
+    return built(code, kind, lambda *cell: first + kind.steps[axis][cell[axis]])
+
+
+def applied(function: Value, operands: Sequence[Value]) -> Steps:
+    matrices = [operand for operand in operands if isinstance(operand.type, Distributed)]
+    if not matrices or not isinstance(function.type, types.Callable):
+        raise CompileError(
+            f"{function.code.name} takes a function, then its arguments, at least one of them a fragment."
+        )
+    dtypes = [each.type.working_type if each in matrices else each.type for each in operands]
+    result = calls.result_type(function.type, dtypes)
+    if result is None:
+        raise CompileError(f"{function.code.name} cannot call {function.type} on ({', '.join(map(str, dtypes))}).")
+    kind = joint_fragment(matrices, types.unliteral(result))
+    code = yield kind
+    compute = scalars.as_numba_does(function.type, code, *dtypes)
+    readers: dict[Value, Any] = {matrix: reader(matrix, matrix.type.working_type, kind) for matrix in matrices}
+    return built(code, kind, lambda *cell: compute(*(readers[x](*cell) if x in readers else x for x in operands)))
 
 
 @function(Distributed, np.full_like)

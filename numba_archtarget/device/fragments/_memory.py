@@ -73,21 +73,29 @@ def _moves_as_matrices(tile: Value, kind: Distributed, instruction: str) -> bool
     return kind.element.itemsize == 2 and is_chunked and is_whole and kernel_state.active_target().provides(instruction)
 
 
-def _matrix_moves(tile: Value, kind: Distributed, access: Access) -> Iterator[tuple[str, Value, range]]:
-    """For each ldmatrix or stmatrix: the end of its opcode, this lane's address, and the registers that it moves."""
+def _matrix_moves(
+    tile: Value, kind: Distributed, access: Access, is_b: bool = False
+) -> Iterator[tuple[str, Value, list[int]]]:
+    """For each ldmatrix or stmatrix: the end of its opcode, this lane's address, and the registers that it moves.
+
+    It fills neighbouring registers. `mma.sync` wants those of A to run down first, and those of B across.
+    """
+    is_b &= kind.width % 4 == 0
     thread, is_turned = tile.code.thread_rank(), tile.type.layout.transposed
     lane = thread & WARP - 1
     # A lane points at one row of one of four 8 x 8 matrices: upper left, lower left, upper right, lower right.
-    top, left = kind.axes[0].first(thread & -WARP) + (lane & 8), lane >> 4 << 3
+    top, left = (lane & 8, lane >> 4 << 3)[:: -1 if is_b else 1]
+    top += kind.axes[0].first(thread & -WARP)
     locate = locator(tile, access, *((left + (lane & 7), top) if is_turned else (top + (lane & 7), left)))
     per_block = kind.width
     for first in range(0, len(kind.order), per_block):
         for position in range(first, first + per_block, 4):
             count = min(4, first + per_block - position)
             row, column = kind.order[position]
+            moved = [position + each for each in ((0, 2, 1, 3) if is_b else range(count))]
             steps = kind.steps[0][row], kind.steps[1][column]
             opcode = f"sync.aligned.m8n8.x{count}{'.trans' * is_turned}.shared.b16"
-            yield opcode, locate(*(steps[::-1] if is_turned else steps)), range(position, position + count)
+            yield opcode, locate(*(steps[::-1] if is_turned else steps)), moved
 
 
 def _cell_addresses(tile: Value, kind: Distributed, access: Access) -> Callable[[int, int], Value]:
@@ -143,16 +151,16 @@ def write_tile(matrix: Value, tile: Value) -> None:
         )
 
 
-def read_tile(tile: Value, kind: Fragment) -> Value:
+def read_tile(tile: Value, kind: Fragment, is_b: bool = False) -> Value:
     code = tile.code
     if kind.layout.transposed and tile.type.ndim == 2:
-        return reshaped(read_tile(transposed(tile), transposed_type(kind)), kind)
+        return reshaped(read_tile(transposed(tile), transposed_type(kind), is_b=True), kind)
     if _moves_as_matrices(tile, kind, "ldmatrix"):
-        registers: list[Value] = []
-        for opcode, address, moved in _matrix_moves(tile, kind, Access.READ):
+        registers: dict[int, Value] = {}
+        for opcode, address, moved in _matrix_moves(tile, kind, Access.READ, is_b):
             text = f"ldmatrix.{opcode} {vector(0, len(moved))}, [%{len(moved)}];"
-            registers += emit(code, text, address, results=[types.uint32] * len(moved))
-        return fragment_of(code, kind, registers)
+            registers.update(zip(moved, emit(code, text, address, results=[types.uint32] * len(moved)), strict=True))
+        return fragment_of(code, kind, [registers[position] for position in range(len(registers))])
     address_of, vectors = _cell_addresses(tile, kind, Access.READ), tile_vectors(tile, kind)
     if vectors.length == 1:
         return built(code, kind, lambda row, column: code.shared(address_of(row, column), kind.dtype)[0])

@@ -166,12 +166,21 @@ expose(
 expose(FragmentLayout, threads="The number of threads that hold one fragment.")
 
 
+def described(layout: Layout) -> Steps:
+    code = yield FragmentLayout(layout)
+    return code.make(FragmentLayout(layout))
+
+
 @attribute(Distributed)
 def _layout(matrix: Value) -> Steps:
     """The register layout, for the `layout` of functions that make fragments."""
-    kind = FragmentLayout(matrix.type.layout)
-    code = yield kind
-    return code.make(kind)
+    return described(matrix.type.layout)
+
+
+@attribute(FragmentLayout, name="T")
+def _transposed(layout: Value) -> Steps:
+    """The layout that the transposes of such fragments have."""
+    return described(layout.type.layout.T)
 
 
 @attribute(Distributed)
@@ -191,6 +200,9 @@ def stored_registers(matrix: Value) -> list[Value]:
 
 def registers_of(matrix: Value, positions: Sequence[int] | None = None) -> list[Value]:
     """All the registers, or those at some positions."""
+    if isinstance(matrix.type, Fragment) and positions is not None:
+        held = matrix.member("registers")
+        return [held.part(position, matrix.type.register) for position in positions]
     registers = stored_registers(matrix)
     if isinstance(matrix.type, Accumulator) and matrix.type.layout == WGMMA:
         # LLVM does not know that wgmma is asynchronous. This keeps it from moving the reads above `wgmma.wait`.

@@ -108,7 +108,7 @@ def multiply(total: Operand, a: Operand, b: Operand) -> Steps:
     """Adds `a @ b` to an `mma.accumulator`, with as many `mma.sync` as the shapes need. The whole warp calls it.
 
     `a` is (M, K) and `b` is (K, N), each a tile or a fragment. Fragments are used in place if `a` has the layout of
-    `total`, and `b` is the `.T` of one that has.
+    `total`, and `b` has the `.T` of that layout.
     """
     kind = total.expect(Accumulator, "`total`").type
     if kind.layout != MMA or not all(isinstance(x.type, Tile | Distributed) and x.type.ndim == 2 for x in (a, b)):

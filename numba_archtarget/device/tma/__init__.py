@@ -12,7 +12,6 @@ from .._core.code import Operand, Value
 from .._core.definition import Constant, Steps, instruction
 from .._core.ptx import emit, vector
 from ..fragments._types import Distributed
-from ..mbarrier import expect_barrier
 from ._boxes import (
     COMMIT,
     boxes,
@@ -22,7 +21,7 @@ from ._boxes import (
     check_staging,
     coordinates,
     copy,
-    load_opcode,
+    loaded,
     store_boxes,
     store_staged,
 )
@@ -71,18 +70,7 @@ def load(
     counted on the same barrier. With `pair`, which is for `tcgen05`, the barrier is that of the even block of each pair
     (simulated, not run on hardware).
     """
-    check_origin(tensor_map, origin)
-    expect_barrier(barrier, multicast)
-    check_policy("tma.load", cache)
-    parts, ndim = boxes(tile, tensor_map), tensor_map.type.ndim
-    code = yield None
-    proxies.before_fill(tile)
-    opcode, signalled = load_opcode(f"{ndim}d", barrier, multicast, pair)
-    for row, column, offset in parts:
-        start = coordinates(tensor_map, origin, row, column)
-        values = [tile.member("address") + offset, tensor_map, signalled, *start]
-        copy(code, opcode, f"[%0], [%1, {vector(3, ndim)}], [%2]", values, cache, multicast)
-    return None
+    return loaded(tile, tensor_map, origin, barrier, multicast, cache, pair)
 
 
 def _stored(

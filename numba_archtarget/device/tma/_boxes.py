@@ -13,6 +13,7 @@ from .. import cluster, warpgroup
 from .._core import proxies
 from .._core.checks import check
 from .._core.code import Code, Value
+from .._core.definition import Steps
 from .._core.ptx import emit, vector
 from .._core.subscripts import Pick
 from .._core.threads import WARPGROUP, synchronize
@@ -20,6 +21,7 @@ from .._core.tile_layout import CHUNK_BYTES, TMA_ALIGNMENT, Layout
 from ..fragments._exchange import part
 from ..fragments._memory import write_tile
 from ..fragments._types import fragment_of, registers_of
+from ..mbarrier import expect_barrier
 from ..tiles import Tile, inner_tile, layout_of
 
 _POLICIES = ("evict_first", "evict_normal", "evict_last", "evict_unchanged")
@@ -122,6 +124,29 @@ def boxes(tile: Value, tensor_map: Value) -> list[tuple[int, int, int]]:
         "swizzle and must not be transposed. It is one box, or a 2-D grid of boxes as wide as its swizzle. "
         "tiles.like(tensor_map) fits."
     )
+
+
+def loaded(
+    tile: Value,
+    tensor_map: Value,
+    origin: Value,
+    barrier: Value,
+    multicast: Value | None,
+    cache: str | None,
+    pair: bool,
+) -> Steps:
+    check_origin(tensor_map, origin)
+    expect_barrier(barrier, multicast)
+    check_policy(tile.code.name, cache)
+    parts, ndim = boxes(tile, tensor_map), tensor_map.type.ndim
+    code = yield None
+    proxies.before_fill(tile)
+    opcode, signalled = load_opcode(f"{ndim}d", barrier, multicast, pair)
+    for row, column, offset in parts:
+        start = coordinates(tensor_map, origin, row, column)
+        values = [tile.member("address") + offset, tensor_map, signalled, *start]
+        copy(code, opcode, f"[%0], [%1, {vector(3, ndim)}], [%2]", values, cache, multicast)
+    return None
 
 
 def store_boxes(

@@ -1,0 +1,231 @@
+"""What a GEMM does with a finished accumulator: it scales it, applies the user's function, and stores it.
+
+These work on the accumulators of `wgmma` and `mma.sync` and on fragments from tensor memory alike.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba.cuda import types
+
+from .._numba.types import TensorMapType
+from ..errors import CompileError
+from ._core import scalars
+from ._core.code import Operand, Slots, Value
+from ._core.definition import Constant, DeviceType, Steps, appended, instruction, method
+from ._core.ptx import emit
+from ._core.subscripts import Pick
+from .fragments._arrays import read_array
+from .fragments._conversion import converted
+from .fragments._exchange import in_layout, part
+from .fragments._math import applied, indices, operated
+from .fragments._types import Distributed, Fragment
+from .tiles import Tile
+from .tma._boxes import check_origin, check_staging, store_staged
+
+__all__ = ["output", "prepare"]
+
+_DUE = 2, 6  # the steps of the next tile behind which the two halves of a deferred one are stored
+_MULTIPLY = scalars.FUNCTIONS[np.multiply]
+_NOT_NEGATIVE = 0x7FFFFFFF
+
+
+class Epilogue(DeviceType):
+    """Scales and a function to apply to accumulators, as `epilogue.prepare` returns them."""
+
+    def __init__(self, transposed: bool, **members: types.Type) -> None:
+        self.transposed = transposed
+        super().__init__(f"Epilogue({members}, {transposed})", **members)
+
+
+@instruction()
+def prepare(
+    function: Operand = None,
+    args: Operand = None,
+    scale: Operand = None,
+    row_scale: Operand = None,
+    column_scale: Operand = None,
+    shape: Operand = None,
+    transposed: Constant[bool] = False,
+) -> Steps:
+    """Returns an epilogue that computes `function(x * scales, row, column, *args)` of each element `x`.
+
+    Whatever is None costs nothing. `scale` is a number. `row_scale` and `column_scale` are arrays with a factor for
+    each row or column, or 0-D arrays, which are read now. With the `shape` of the matrix, the indices of elements past
+    its edges are clamped, so that `function` may index arrays with them. `transposed` swaps the two indices.
+    """
+    arrays = {"row_scale": row_scale, "column_scale": column_scale}
+    for name, array in arrays.items():
+        if array and array.expect(types.Array, f"`{name}`").type.ndim > 1:
+            raise CompileError(f"epilogue.prepare takes an array of 0 or 1 axes as `{name}`, not {array.type}.")
+    if shape and [isinstance(item.type, types.Integer) for item in shape.items] != [True, True]:
+        raise CompileError(f"epilogue.prepare takes two integers as `shape`, not {shape.type}.")
+    singles = [array for array in arrays.values() if array and not array.type.ndim]
+    given = {
+        "function": function,
+        "args": args,
+        "shape": shape,
+        **{k: x for k, x in arrays.items() if x not in singles},
+    }
+    members = {name: value for name, value in given.items() if value}
+    has_factor = bool(singles or (scale and scale.expect(types.Number, "`scale`")))
+    kind = Epilogue(
+        transposed,
+        **{name: value.type for name, value in members.items()},
+        **{"factor": types.float32} if has_factor else {},
+    )
+    code = yield kind
+    factor = code.value(scale or 1, types.float32)
+    for array in singles:
+        data = code.context.make_array(array.type)(code.context, code.builder, array.ir).data
+        factor = scalars.multiply(factor, Slots(Value(code, types.CPointer(array.type.dtype), data))[0].to(factor.type))
+    return code.make(kind, **members, factor=factor)
+
+
+@method(Epilogue)
+def _apply(epilogue: Value, matrix: Value, origin: Value) -> Steps:
+    """Returns the fragment that the epilogue makes of a matrix whose first row and column are `origin`.
+
+    An epilogue with no scale and no function returns the matrix itself.
+    """
+    code, source, members = epilogue.code, matrix.expect(Distributed, "the matrix").type, epilogue.type.members
+    if source.ndim != 2 or [isinstance(item.type, types.Integer) for item in origin.items] != [True, True]:
+        raise CompileError(
+            f"Epilogue.apply takes a matrix and two integers as its origin, not {source} and {origin.type}."
+        )
+    lines = [source.like((source.shape[0], 1), types.int32), source.like((1, source.shape[1]), types.int32)]
+    is_changed = members.keys() & {"factor", "row_scale", "column_scale", "function"}
+    kind = (
+        source.like(dtype=types.float64 if source.dtype == types.float64 else types.float32) if is_changed else source
+    )
+
+    def function_of(x: Value, *places: Value) -> Steps:
+        function, args = epilogue.member("function"), epilogue.member("args") if "args" in members else None
+        return applied(function, [x, *places[:: -1 if epilogue.type.transposed else 1], *(args.items if args else ())])
+
+    if "function" in members:
+        next(function_of(*(Value(code, each) for each in (kind, *lines))))
+    code = yield kind
+    # An origin is never negative. Saying so spares the function Numba's handling of negative indices.
+    starts, result = [item.to(types.int32) & _NOT_NEGATIVE for item in origin.items], matrix
+    if is_changed:
+        result = converted(result, kind.dtype)
+    if "factor" in members:
+        result = appended(operated(_MULTIPLY, result, epilogue.member("factor")), code)
+    for name, line, start in zip(("row_scale", "column_scale"), lines, starts, strict=True):
+        if name in members:
+            factors = read_array(epilogue.member(name), line.like(dtype=members[name].dtype), start, code.constant(0))
+            result = appended(operated(_MULTIPLY, result, factors), code)
+    if "function" in members:
+        places = [appended(indices(line, axis, starts[axis]), code) for axis, line in enumerate(lines)]
+        for axis, extent in enumerate(epilogue.member("shape").items if "shape" in members else ()):
+            places[axis] = appended(operated(scalars.FUNCTIONS[np.minimum], places[axis], extent - 1), code)
+        result = appended(function_of(result, *places), code)
+    return converted(result, kind.dtype) if is_changed else matrix
+
+
+class Output(DeviceType):
+    """Where a warpgroup's finished tiles go, as `epilogue.output` returns it."""
+
+    def __init__(self, tensor_map: TensorMapType, held: Fragment, via: Tile, deferred: bool) -> None:
+        self.held, self.deferred = held, deferred
+        self.origin = types.UniTuple(types.int32, tensor_map.ndim)
+        box = tensor_map.box[-1]
+        half = held.shape[1] // box // 2 * box
+        self.parts = [Pick(0, half), Pick(half, held.shape[1] - half)] if half else [Pick(0, held.shape[1])]
+        waiting = {"held": held, "map": tensor_map, "origin": self.origin, "parts": types.uint32}
+        super().__init__(
+            f"Output({tensor_map}, {held}, {via}, {deferred})",
+            tensor_map=tensor_map,
+            via=via,
+            **{name: types.CPointer(kind) for name, kind in waiting.items() if deferred},
+        )
+
+
+@instruction(needs="cp.async.bulk.tensor")
+def output(tensor_map: Operand, like: Operand, via: Operand, deferred: Constant[bool] = False) -> Steps:
+    """Returns an output that stores matrices such as `like` through a tensor map, with `via` as in `tma.store`.
+
+    If it is `deferred`, a finished tile waits in registers, converted to the map's type, and is stored in two halves
+    behind the MMAs of the next tile. Then the tensor cores are idle only for the conversion.
+    """
+    check_staging(like.expect(Distributed, "`like`"), tensor_map.expect(TensorMapType, "the map"), via)
+    kind = Output(tensor_map.type, like.type.like(dtype=tensor_map.type.dtype), via.type, deferred)
+    code = yield kind
+    waiting = {
+        name: code.variable(each.dtype).pointer
+        for name, each in kind.members.items()
+        if isinstance(each, types.CPointer)
+    }
+    if deferred:
+        Slots(waiting["parts"])[0] = 0
+    return code.make(kind, tensor_map=tensor_map, via=via, **waiting)
+
+
+def _state(output: Value, name: str) -> Slots:
+    return Slots(output.member(name))
+
+
+@method(Output)
+def _put(output: Value, origin: Value, matrix: Value, tensor_map: Operand = None) -> Steps:
+    """Stores a matrix at `origin`, now or deferred. The whole warpgroup calls it.
+
+    `tensor_map` replaces the output's own for this matrix. A deferred output first stores what `step` has left of
+    the matrix before.
+    """
+    kind, map_type = output.type, output.type.members["tensor_map"]
+    if matrix.expect(Distributed, "the matrix").type.shape != kind.held.shape or (
+        tensor_map and tensor_map.type != map_type
+    ):
+        raise CompileError(f"This output stores matrices of the shape {kind.held.shape} through a {map_type}.")
+    check_origin(Value(output.code, map_type), origin)
+    code = yield None
+    tensor_map, matrix = tensor_map or output.member("tensor_map"), in_layout(matrix, kind.held.layout)
+    if not kind.deferred:
+        return store_staged(tensor_map, origin, matrix, output.member("via"), None, None)
+    _store_parts(output, lambda number: True)
+    given = {
+        "held": converted(matrix, kind.held.dtype),
+        "map": tensor_map,
+        "origin": code.pack(origin.items, kind.origin),
+    }
+    for name, value in {**given, "parts": len(kind.parts)}.items():
+        _state(output, name)[0] = value
+    return None
+
+
+def _store_parts(output: Value, is_due: Any) -> None:
+    code, kind, left = output.code, output.type, _state(output, "parts")
+    for number, columns in enumerate(kind.parts):
+        with code.when(left[0].eq(len(kind.parts) - number) & is_due(number)):
+            *outer, column = _state(output, "origin")[0].items
+            rows = Pick(0, kind.held.shape[0])
+            half = part(_state(output, "held")[0], kind.held.like((rows.length, columns.length)), [rows, columns])
+            origin = code.pack([*outer, column + columns.start])
+            store_staged(_state(output, "map")[0], origin, half, output.member("via"), None, None)
+            left[0] = len(kind.parts) - number - 1
+
+
+@method(Output)
+def _step(output: Value, step: Value, steps: Value) -> Steps:
+    """Stores what is due of a deferred tile. Call it after the MMA of each `step`, counted from 0, of the `steps`.
+
+    After the last step, nothing is left of that tile.
+    """
+    step.expect(types.Integer, "the step")
+    steps.expect(types.Integer, "the number of steps")
+    yield None
+    if output.type.deferred:
+        now, last = step.to(types.int32), steps.to(types.int32) - 1
+        _store_parts(output, lambda number: (now >= _DUE[number]) | (now >= last))
+    return None
+
+
+@method(Output)
+def _finish(output: Value) -> Steps:
+    """Stores what is left, and waits until the block may end. The whole warpgroup calls it, after its last `put`."""
+    code = yield None
+    if output.type.deferred:
+        _store_parts(output, lambda number: True)
+    emit(code, "cp.async.bulk.wait_group.read 0;")
+    return None
