@@ -1,5 +1,6 @@
 """`kernels.matmul` beside cuBLAS, through PyTorch, and a Triton TMA matmul: `python benchmarks/matmul.py`."""
 
+import contextlib
 import functools
 import os
 import random
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import timing
 import torch
@@ -17,7 +19,9 @@ from numba import float32
 
 import numba_archtarget as nat
 from numba_archtarget.device import approx
-from numba_archtarget.kernels import matmul
+from numba_archtarget.kernels import matmul, wgmma_plan
+from numba_archtarget.kernels.gemm_layout import canonicalize
+from numba_archtarget.kernels.tiling import Config
 
 # M, N and K.
 SHAPES = [
@@ -129,6 +133,32 @@ def host_row(calls=300):
     return timing.Row("host time of a matmul", "256 x 256 x 256", "torch.matmul", *times, "µs")
 
 
+def profile_row(shape):
+    """The same kernel with and without `profile=True`. In a graph it records, and the host does not wait for it."""
+    m, n, k = shape
+    config = Config(128, 256, cluster_rows=2, defers=True).fitted(2, 2, nat.current_device().max_shared_bytes)
+    plain = wgmma_plan.kernel_for(config)
+    sets, contenders = timing.rotation(lambda: operands(m, n, k, torch.bfloat16)), {}
+    with tempfile.TemporaryDirectory() as folder:
+        profiled = nat.jit(plain.py_func, **plain.targetoptions, profile=f"{folder}/gemm.json")
+        for name, kernel in {"ours": profiled, "no profile": plain}.items():
+            layout = canonicalize(*map(nat.ArrayView.of, sets[0]), keep_rows=False)
+            with mock.patch.object(wgmma_plan, "kernel_for", lambda config, kernel=kernel: kernel):
+                launch = wgmma_plan.plan(layout, nat.current_device(), config, False, False)
+            contenders[name] = functools.partial(launch_planned, launch)
+        with contextlib.redirect_stdout(sys.stderr):
+            times = timing.seconds(contenders, sets)
+    for a, b, out in sets:
+        timing.check(out[:CHECKED_ROWS], a[:CHECKED_ROWS].double() @ b.double(), 3e-3)
+    return timing.Row(
+        "time with profile=True", f"{m} x {n} x {k}", "no profile", *(1e6 * each for each in times.values()), "µs"
+    )
+
+
+def launch_planned(launch, *arrays):
+    launch(*(each.data_ptr() for each in arrays), torch.cuda.current_stream().cuda_stream, None, None, None, (), None)
+
+
 def first_call(whose):
     """Prints the seconds of a process's first GEMM, after its imports and the start of CUDA."""
     arrays = operands(4096, 4096, 4096, torch.bfloat16)
@@ -158,6 +188,7 @@ def rows():
     yield from fp8_rows(fast=False)
     for shape in EPILOGUE_SHAPES:
         yield from epilogue_rows(shape)
+    yield from map(profile_row, SHAPES[1:4])
     yield host_row()
     yield compile_row()
 

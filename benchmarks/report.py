@@ -8,6 +8,7 @@ import statistics
 import sys
 
 import attention
+import examples
 import grouped_matmul
 import launch
 import matmul
@@ -36,7 +37,7 @@ def summarise(groups):
 
 
 def draw(groups, gpu, path):
-    figure, axes = plt.subplots(figsize=(8, 5.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 7), layout="constrained")
     for line, rows in enumerate(groups.values()):
         speeds = [1 / row.ratio if row.is_time else row.ratio for row in rows]
         mean = statistics.geometric_mean(speeds)
@@ -51,7 +52,7 @@ def draw(groups, gpu, path):
 
 
 def main(path="performance.png"):
-    benchmarks = matmul, grouped_matmul, attention, transpose, mma_matmul, launch
+    benchmarks = matmul, grouped_matmul, attention, transpose, mma_matmul, examples, launch
     groups = by_work(timing.show(itertools.chain.from_iterable(each.rows() for each in benchmarks)))
     summarise(groups)
     draw(groups, nat.current_device().name, path)

@@ -14,13 +14,14 @@ from llvmlite import ir
 from numba.cuda import types
 
 from . import features, linker, nvvm
-from ._frontend import block, by_value, kernel_state, link_inputs, narrow_casts, nvmath_target
+from ._frontend import block, by_value, kernel_state, link_inputs, narrow_casts, nvmath_target, timeline
 from ._frontend.options import Options
 from ._linking import early_reads
 from ._linking.resolving import PrototypeError
 from ._model.compile_context import Compile, Variant, every_line
 from ._model.compiled_kernel import CompiledKernel, FeatureUse, LaunchNeeds, Location, Raise
 from ._model.listings import Listings
+from ._model.timeline_format import Profile
 from ._numba import settings
 from ._numba.compiler import frontend
 from ._numba.compiler.lowered import ByValue, Lowered, entry_name, normalize_signature
@@ -50,6 +51,7 @@ class Generated:
     features: tuple[FeatureUse, ...]
     needs: LaunchNeeds
     entry: str | None  # None for a device function
+    profile: Profile | None = None
     with_lineinfo: Callable[[], "Generated"] | None = None  # generates a kernel again, to find the line of an advisory
 
     @property
@@ -192,6 +194,10 @@ def kernel(
     lowered.make_kernel(options.debug, bounds)
     kernel_state.answer_entry_registers(lowered.modules, _entry_registers(bounds, options.max_registers))
     warps = block.warps_at_most(options.threads, bounds[0] if bounds else None)
+    path = f"{function.__name__.strip('<>')}.trace.json" if options.profile is True else options.profile
+    profile = (
+        timeline.instrument(lowered.function, lowered.modules, warps, path, Location(*lowered.start)) if path else None
+    )
     block.settle(lowered.modules, options.threads, warps, options.cluster and math.prod(options.cluster))
     kernel_state.answer_questions(lowered.modules)
     kernel_state.check_pairs(lowered.modules, options.cluster)
@@ -199,7 +205,7 @@ def kernel(
         _annotate(lowered.function, f"cluster_dim_{axis}", _I32(blocks))
     _pass_tensor_maps_by_value(lowered, target)
     tile_bytes = kernel_state.lay_out_shared(lowered.modules)
-    generated = _generated(lowered, target, options, used, tile_bytes, lowered.function.name)
+    generated = replace(_generated(lowered, target, options, used, tile_bytes, lowered.function.name), profile=profile)
     if options.lineinfo or options.debug:
         return generated
     arguments = function, argtypes, target, reason, replace(options, lineinfo=True), abi_info, return_type
@@ -210,6 +216,7 @@ def device_function(
     function: Callable, argtypes: tuple, return_type: Any, target: Target, reason: str, options: Options, **abi: Any
 ) -> Generated:
     """`function` as a device function for code outside Numba to call."""
+    options = replace(options, profile=False)  # only a kernel has a timeline
     lowered = _lower(function, argtypes, return_type, target, reason, options, **abi)
     kernel_state.answer_entry_registers(lowered.modules, None)
     block.settle(lowered.modules, None, 1, None)
@@ -223,9 +230,11 @@ def device_function(
 
 
 @contextlib.contextmanager
-def compiling(function: Callable, target: Target, reason: str, checks: bool = False) -> Iterator[None]:
+def compiling(
+    function: Callable, target: Target, reason: str, checks: bool = False, profile: bool = False
+) -> Iterator[None]:
     """Within this, Numba compiles for `target`."""
-    compile_ = Compile(Variant(target, checks, every_line.get()), function.__name__, reason)
+    compile_ = Compile(Variant(target, checks, every_line.get(), profile), function.__name__, reason)
     with (
         frontend.compiling(compile_),
         narrow_casts.enabled(),
@@ -249,7 +258,7 @@ def _lower(
     function: Callable, argtypes: tuple, return_type: Any, target: Target, reason: str, options: Options, **abi: Any
 ) -> Lowered:
     flags = {**vars(options), "link": (), "forceinline": abi.pop("forceinline", False)}
-    with compiling(function, target, reason, options.checks):
+    with compiling(function, target, reason, options.checks, bool(options.profile)):
         return Lowered(frontend.lower(function, argtypes, return_type, flags, **abi))
 
 

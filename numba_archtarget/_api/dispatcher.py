@@ -33,7 +33,7 @@ class Dispatcher(Launcher, BaseDispatcher):
         self._kernels: dict[tuple[tuple, tuple[Target, ...]], Kernel] = {}
         self._constant_positions = constant_positions(py_func)
         # A kernel with one of our options is laid out by hand, often a block to an SM.
-        self._warns_of_small_grids = not targetoptions.keys() & {"target", "threads", "cluster", "checks"}
+        self._warns_of_small_grids = not targetoptions.keys() & {"target", "threads", "cluster", "checks", "profile"}
         self._orders_as_numba_cuda = self._is_installed and self._warns_of_small_grids
         self._watched_variables = () if isinstance(targetoptions.get("target"), Target) else target_selection.VARIABLES
 

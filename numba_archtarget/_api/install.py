@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from .. import _numba
 
@@ -49,17 +50,25 @@ def _hold(holder: object) -> None:
         from .._numba import settings
         from .._numba.dispatch import patching
         from . import cuda_compile, dispatcher
-        from .jit import jit
 
         settings.import_array_support()
         with ExitStack() as undo:
             patching.route(
-                undo, jit, dispatcher.Dispatcher, cuda_compile.REPLACEMENTS, forward_compat.load_memory_system
+                undo, _cuda_jit, dispatcher.Dispatcher, cuda_compile.REPLACEMENTS, forward_compat.load_memory_system
             )
             dispatcher.Dispatcher._is_installed = True
             undo.callback(setattr, dispatcher.Dispatcher, "_is_installed", False)
             _undo = undo.pop_all()
         _holders.add(holder)
+
+
+def _cuda_jit(func_or_sig: Any = None, device: bool = False, *positional: Any, **options: Any) -> Any:
+    """A program that was written for numba-cuda is taken to mean its float64, so it gets no advisory."""
+    from .jit import jit
+
+    if not device:
+        options.setdefault("default_bits", 64)
+    return jit(func_or_sig, device, *positional, **options)
 
 
 def _release(holder: object) -> None:

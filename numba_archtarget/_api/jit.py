@@ -53,6 +53,9 @@ def jit(
         threads: The number of threads in a block. Launches must match it, and the compiler budgets registers by it.
         cluster: The shape of a thread block cluster, in blocks.
         checks: Whether to report endless waits, misaligned tiles and stages out of range instead of hanging the GPU.
+        default_bits: With 32, literals take the type of what they meet, and operators on 32-bit numbers give 32 bits.
+            With 64, the function computes as in numba-cuda, which it does by default, and float64 gets no advisory.
+        profile: Whether each launch prints where its time went and writes a timeline, or the path of that timeline.
         link: The files or in-memory code to link, such as CUDA C++, PTX or LTO-IR.
         lto: Whether to use link-time optimisation. It is on by default, except with `debug`.
         cache: Whether to keep the compiled kernel in the disk cache.

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -17,8 +18,9 @@ from .._numba.compiler.lowered import normalize_signature, unwrap
 from .._numba.types import describe
 from ..binaries import Binary
 from ..codegen import Build, Generated
-from ..errors import Error, TargetError, listing
+from ..errors import Error, PerformanceWarning, TargetError, listing
 from ..target import Spelling, Target
+from . import float64_advisory
 from .keywords import KernelOptions
 from .target_selection import Selection, candidates
 
@@ -101,7 +103,9 @@ def link(generated: Generated) -> linker.Linked:
 
 def _finish(function: Callable, argtypes: tuple, generated: Generated, stored: CompiledKernel | None = None) -> Build:
     """The kernel of this IR. `stored` is an earlier one of the same IR, whose link is then not made again."""
-    linked = stored or link(generated)
+    linked, of_types = stored or link(generated), float64_advisory.advisories(generated)
+    for advisory in () if stored else of_types:  # the cache gives the advisories of what it has stored
+        warnings.warn(f"{function.__qualname__}: {advisory}", PerformanceWarning, stacklevel=2)
     compiled = CompiledKernel(
         name=function.__qualname__,
         entry=stored.entry if stored else generated.lowered.function.name,
@@ -113,7 +117,8 @@ def _finish(function: Callable, argtypes: tuple, generated: Generated, stored: C
         make_modules=linked.make_modules if isinstance(linked, CompiledKernel) else linked.modules,
         features=generated.features,
         raises=generated.raises,
-        advisories=tuple(linked.advisories),
+        advisories=(*(each for each in linked.advisories if not float64_advisory.is_one(each)), *of_types),
+        profile=generated.profile,
         from_cache=stored is not None,
     )
     return Build(compiled, generated.links, generated)

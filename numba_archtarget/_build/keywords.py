@@ -1,5 +1,6 @@
 """The keyword arguments of `jit`, `compile`, `export` and `requirements`, as editors and type checkers see them."""
 
+import os
 from collections.abc import Sequence
 from typing import Any, TypedDict
 
@@ -13,6 +14,7 @@ class KernelOptions(TypedDict, total=False):
     cluster: int | Sequence[int] | None
     checks: bool | None
     default_bits: int | None
+    profile: bool | str | os.PathLike[str] | None
     link: Any
     debug: bool | None
     lineinfo: bool | None

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from .._frontend.kernel_state import has_moved_quotes
 from .._frontend.options import Options
 from .._model.compiled_kernel import CompiledKernel, FeatureUse
 from .._numba.error_types import CapturedArrayError
@@ -114,7 +115,7 @@ def _tied(entry: StoredKernel, generated: Generated, key: QuickKey) -> StoredKer
 
 
 def _quick_hit(stored: StoredKernel, key: QuickKey) -> Build | None:
-    if key.extensions.digest not in stored.extensions:
+    if key.extensions.digest not in stored.extensions or any(map(has_moved_quotes, stored.compiled.advisories)):
         return None
     try:
         inputs = tuple(key.links[index].given for index in stored.inputs)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import linecache
+import re
 import sys
 import traceback
 import weakref
@@ -58,6 +59,11 @@ def active_target() -> Target:
 def checks_enabled() -> bool:
     """Whether the kernel being compiled has `checks=True`."""
     return _active().variant.checks
+
+
+def is_profiled() -> bool:
+    """Whether it has `profile=True`."""
+    return _active().variant.profile
 
 
 def location() -> Location:
@@ -236,6 +242,12 @@ def quote(place: Location) -> str:
     """A line of the user's, as error messages show it."""
     text = linecache.getline(place.file, place.line).strip()
     return f'  File "{place.file}", line {place.line}' + (f": {text}" if text else "")
+
+
+def has_moved_quotes(message: str) -> bool:
+    """Whether a message quotes a line that its file no longer has there."""
+    quotes = re.finditer(r'^  File "(.*?)", line (\d+).*', message, re.MULTILINE)
+    return any(each[0] != quote(Location(each[1], int(each[2]))) for each in quotes)
 
 
 def _active() -> Compile:

@@ -3,6 +3,7 @@
 import difflib
 import math
 import operator
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -35,6 +36,7 @@ class Options:
     checks: bool = False
     cache: bool = False
     default_bits: int | None = None
+    profile: bool | str = False  # or the path of the timeline
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
@@ -126,4 +128,5 @@ _CONVERSIONS: dict[str, Any] = {
     "threads": _threads,
     "cluster": _cluster,
     "default_bits": _default_bits,
+    "profile": lambda value: os.fspath(value) if isinstance(value, str | os.PathLike) else bool(value),
 }

@@ -12,6 +12,7 @@ class Variant(NamedTuple):
     target: Target
     checks: bool = False
     every_line: bool = False  # each function has line information, whatever its own options
+    profile: bool = False
 
 
 class Compile(NamedTuple):

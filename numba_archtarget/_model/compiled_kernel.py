@@ -13,6 +13,7 @@ from . import map_uses
 from .call_signature import ParameterName
 from .map_uses import MapUses
 from .parameters import Parameter
+from .timeline_format import Profile
 
 __all__ = ["CompiledKernel"]
 
@@ -77,6 +78,7 @@ class CompiledKernel:
         from_cache: Whether the kernel was read from the disk cache.
         parameter_names: The names and defaults of the function's parameters. Only a bundle's kernels have them.
         recorded_map_uses: What `map_uses` was before `export` dropped the PTX that it is read from.
+        profile: With `profile=True`, the path of its timeline and the meaning of its records.
     """
 
     name: str
@@ -94,12 +96,18 @@ class CompiledKernel:
     from_cache: bool = field(default=False, compare=False)
     parameter_names: tuple[ParameterName, ...] = field(default=(), repr=False, compare=False)
     recorded_map_uses: MapUses | None = field(default=None, repr=False, compare=False)
+    profile: Profile | None = field(default=None, repr=False)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {each.name: getattr(self, each.name) for each in fields(self)}
         if "modules" in vars(self) or not isinstance(self.make_modules, Modules):  # a caller's function may not pickle
             state["make_modules"] = Modules(tuple(self.modules))
         return state
+
+    @property
+    def _reports(self) -> bool:
+        """Whether the host waits for each launch, to read what the kernel has to tell."""
+        return self.needs.debug or self.needs.checks or self.profile is not None
 
     @cached_property
     def modules(self) -> tuple[Binary, ...]:

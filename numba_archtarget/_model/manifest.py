@@ -18,7 +18,7 @@ from .parameters import Parameter
 # The fields that JSON holds as they are. The others are files, or have a spelling of their own.
 _PLAIN = ("name", "entry", "parameters", "needs", "resources", "features", "raises", "advisories")
 # These are left out when they are empty, and release 0.1.0 neither writes nor reads them.
-_OPTIONAL = ("parameter_names", "recorded_map_uses")
+_OPTIONAL = ("parameter_names", "recorded_map_uses", "profile")
 _INTEGERS = range(-1, 1 << 31)
 _MAX_DIMENSIONS = 64  # NumPy's limit
 

@@ -23,4 +23,5 @@ def launch_dependents() -> Steps:
 def wait() -> Steps:
     """Waits until the previous kernel has ended and its writes are visible. In a launch without PDL it does nothing."""
     code = yield None
-    emit(code, "griddepcontrol.wait;", convergent=False)
+    with code.timed():
+        emit(code, "griddepcontrol.wait;", convergent=False)

@@ -229,6 +229,11 @@ def try_wait(barrier: Operand, phase: Operand, cluster: Constant[bool] = False) 
 
 def block_on(address: Value, parity: Value, hang: str, *details: Value, cluster: bool = False) -> None:
     """Waits for the phase of this parity. `hang` and `details` say what was waited for, should it never end."""
+    with address.code.timed():
+        _spin(address, parity, hang, details, cluster)
+
+
+def _spin(address: Value, parity: Value, hang: str, details: Sequence[Value], cluster: bool) -> None:
     code = address.code
     loop_hints.keep_rolled(code.builder)
     query = _query("try_wait" if kernel_state.active_target().provides("mbarrier.try_wait") else "test_wait", cluster)

@@ -1,5 +1,6 @@
 """Warps and warpgroups (four consecutive warps): thread indices, register counts and named barriers."""
 
+import contextlib
 from typing import Any
 
 from numba.cuda import types
@@ -142,7 +143,8 @@ def named_barrier(verb: str, number: Value, threads: Value) -> Steps:
     number, threads = number.to(types.uint32), threads.to(types.uint32)
     valid = (number < BARRIERS) & (threads % WARP).eq(0) & (threads - 1 < 1024)
     check(code, valid, "there is no named barrier {} for {} threads", number, threads)
-    emit(code, f"bar.{verb} %0, %1;", number, threads)
+    with code.timed() if verb == "sync" else contextlib.nullcontext():
+        emit(code, f"bar.{verb} %0, %1;", number, threads)
 
 
 class Role(DeviceType):

@@ -223,7 +223,8 @@ def waited(pending: int) -> Steps:
     if pending < 0:
         raise CompileError(f"wgmma.wait leaves 0 or more groups pending, not {pending}.")
     code = yield None
-    emit(code, f"wgmma.wait_group.sync.aligned {pending};")
+    with code.timed("wgmma.wait"):
+        emit(code, f"wgmma.wait_group.sync.aligned {pending};")
     return None
 
 

@@ -146,8 +146,8 @@ def learn(
     variables: Sequence[str],
 ) -> None:
     """Add the fast path for arguments like these, which have just been launched, if there can be one."""
-    needs, parameters = program.compiled.needs, program.compiled.parameters
-    if needs.debug or needs.checks or program.extensions or packed.afterwards:
+    parameters = program.compiled.parameters
+    if program.compiled._reports or program.extensions or packed.afterwards:
         return
     writer = _Writer(function.device.index, packed.never_stored)
     names = [f"a{position}" for position in range(len(args))]

@@ -185,7 +185,7 @@ class Launch(LaunchConfiguration):
                 "Move it to the GPU first."
             )
         general, packed = functools.partial(self, *args), program.pack(resolved, route.stream, function.device.index)
-        if program.compiled.needs.debug or program.compiled.needs.checks or packed.afterwards:
+        if program.compiled._reports or packed.afterwards:
             return general
         send, context = launch_stub.sender(function, packed.offsets), function.context
 

@@ -10,7 +10,7 @@ from .._model.compiled_kernel import CompiledKernel
 from .._model.listings import SourceMap
 from .._numba.dispatch.launching import dimensions
 from ..errors import LaunchError
-from . import arguments, driver, images, kernel_errors, map_stores, nrt, ordering, shapes, streams
+from . import arguments, driver, images, kernel_errors, map_stores, nrt, ordering, shapes, streams, timeline
 from .gpu import current_device
 from .images import Image
 from .loading import Callback, Function, unload_abandoned
@@ -130,11 +130,13 @@ class Program:
         pointers = (ctypes.c_void_p * len(packing.offsets))(*[start + offset for offset in packing.offsets])
         configuration, kernel = shapes.CONFIG.pack(config[0], stream, config[1]), ctypes.c_void_p(int(function.handle))
         kernel_errors.before_launch(function, stream)
+        timeline.before_launch(function, stream)
         if status := driver.entry_point("cuLaunchKernelEx")(configuration, kernel, pointers, None):
             raise launch_failure(function, status)
         kernel_errors.after_launch(function, stream)
         for step in packing.afterwards:
             step()
+        timeline.after_launch(function, stream)
 
     def launch(self, args: Sequence[Any], griddim: Any, blockdim: Any, stream: Any = 0, sharedmem: int = 0) -> None:
         """Launch this compiled kernel. The arguments must already have the types of its signature."""

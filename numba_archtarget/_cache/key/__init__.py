@@ -64,7 +64,7 @@ def generate(
 ) -> codegen.Generated:
     """The kernel's IR, from the present values of all that it reads. `quick` learns whether an extension matters."""
     with (
-        codegen.compiling(function, target, reason, options.checks),
+        codegen.compiling(function, target, reason, options.checks, bool(options.profile)),
         (quick.extensions if quick else Extensions()).watched(),
     ):
         return codegen.kernel(function, argtypes, target, reason, options)

@@ -27,6 +27,7 @@ def ir_digest(function: Callable, generated: Generated) -> str:
         request_digest(generated.target, options),
         function.__qualname__,
         generated.form_to_link,
+        generated.profile,
         [link.digest for link in inputs],
         files,
         # The link passes some numbers to C by their types, which the IR does not tell apart.

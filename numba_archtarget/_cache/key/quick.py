@@ -34,7 +34,7 @@ class QuickKey:
     def __init__(self, walk: Fingerprint, target: Target, options: Options) -> None:
         self._codes, self.links, self.extensions = walk.codes, walk.links, Extensions(walk.classes)
         self.callees = walk.callees
-        has_lines = options.debug or options.lineinfo or options.checks or walk.has_lines
+        has_lines = options.debug or options.lineinfo or options.checks or bool(options.profile) or walk.has_lines
         files = [link.files for link in self.links if has_lines or link.has_lines]
         self.digest = digest_of(request_digest(target, options), walk.digest, files, has_lines and self.places)
         self.whole_digest = digest_of(self.digest, self.extensions.digest)

@@ -52,7 +52,7 @@ def lower(function: Callable, argtypes: tuple, return_type: Any, options: Mappin
     """Numba's compile result for `function`, in the variant being compiled."""
     compile_ = current_compile.get()
     assert compile_ is not None
-    target, checks, every_line = compile_.variant
+    target, checks, every_line, profile = compile_.variant
     flags = {name: options.get(name) for name in ("debug", "lineinfo", "forceinline", "fastmath")}
     if every_line and not flags["debug"]:
         flags["lineinfo"] = True
@@ -65,7 +65,7 @@ def lower(function: Callable, argtypes: tuple, return_type: Any, options: Mappin
         inline=options.get("inline", "never"),
         nvvm_options={"opt": 3 if options.get("opt") else 0, **({"g": None} if options.get("debug") else {})},
         # Numba keys the implementations of overloads by this, so it must tell variants apart.
-        cc=(*target, *["checks"] * checks, *["lines"] * every_line),
+        cc=(*target, *["checks"] * checks, *["lines"] * every_line, *["profile"] * profile),
         **abi,
     )
     bits = options.get("default_bits")

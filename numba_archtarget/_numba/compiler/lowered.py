@@ -71,6 +71,11 @@ class Lowered:
         helper = self._result.call_helper
         return list(helper.exceptions.values()) if helper else []
 
+    def annotations(self) -> list[Any]:
+        """The typed IR of each function that does not ask for 64 bits."""
+        typed = (each for each in self._libraries if hasattr(each, "type_annotation"))
+        return [each.type_annotation for each in typed if each.default_bits != 64]
+
     def external_calls(self) -> Iterator[ExternalCall]:
         for annotation in [each.type_annotation for each in self._libraries if hasattr(each, "type_annotation")]:
             for block in annotation.blocks.values():

@@ -1,13 +1,13 @@
 """Typed values, and the code that an instruction appends to while it is lowered."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from llvmlite import ir
 from numba.cuda import cgutils, types
 
-from ..._frontend import block, kernel_state
+from ..._frontend import block, kernel_state, timeline
 from ..._numba.compiler import loop_hints
 from ..._numba.constants.constant_types import UNKNOWN, constant_of, is_unrolled
 from ...errors import CompileError
@@ -150,6 +150,10 @@ class Code:
 
     def require(self, feature: str) -> None:
         kernel_state.require(self.builder, feature, self.name)
+
+    def timed(self, name: str | None = None) -> AbstractContextManager[None]:
+        """With `profile=True`, the code that is appended meanwhile is a span of the timeline."""
+        return timeline.span(self.builder, name or self.name)
 
     def constant(self, number: Any, type: types.Type = types.uint32) -> Value:
         return Value(self, type, self.context.get_constant_generic(self.builder, type, number))

@@ -54,14 +54,15 @@ class _Rectangle:
         self.starts = [start + first[axis] for start, axis in zip(self.origin, self.axes, strict=True)]
         self.address = sum((start * stride for start, stride in zip(self.starts, self.strides, strict=True)), self.data)
         self.vectors = Vectors(kind, CHUNK_BYTES)
+        # The steps from the thread's first element that stay inside. In 32 bits, a test is one instruction.
+        self.inside = [
+            (_clamped(0 - start), _clamped(n - start)) for start, n in zip(self.starts, self.shape, strict=True)
+        ]
 
     def place(self, *cell: int) -> tuple[Value, Value]:
         """Whether one of the thread's elements lies inside the array, and its address."""
         steps = [self.kind.steps[axis][cell[axis]] for axis in self.axes]
-        # As unsigned numbers, negative indices are past the end too.
-        inside = [
-            (start + step).to(types.uint64) < n for start, step, n in zip(self.starts, steps, self.shape, strict=True)
-        ]
+        inside = [(first <= step) & (stop > step) for (first, stop), step in zip(self.inside, steps, strict=True)]
         return inside[0] & inside[-1], sum(map(Value.__mul__, self.strides, steps), self.address)
 
     @contextlib.contextmanager
@@ -79,6 +80,11 @@ class _Rectangle:
         layout, length = self.kind.layout, self.vectors.length
         is_along_rows = self.axes[-1] == 1 and not layout.transposed
         return is_along_rows and (length > 2 or (length == 2 and layout.threads != WARPGROUP))
+
+
+def _clamped(steps: Value) -> Value:
+    select, most = steps.code.select, types.int32.maxval
+    return select(steps > 0, select(steps < most, steps, most), 0).to(types.int32)
 
 
 def _bits(kind: Distributed) -> types.Integer:

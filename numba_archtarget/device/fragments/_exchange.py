@@ -1,6 +1,7 @@
 """Takes a part of a fragment, in any layout. What threads do not already hold reaches them through scratch memory."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -54,7 +55,7 @@ def part(matrix: Value, result: Fragment, picks: Sequence[Pick]) -> Value:
     code, source = matrix.code, matrix.type
     rows, columns = (_own_cells(source, result, axis, pick) for axis, pick in enumerate(picks))
     if rows is None or columns is None:
-        return _exchanged(matrix, result, picks)
+        return _selected(matrix, result, picks) or _exchanged(matrix, result, picks)
     positions = {cell: position for position, cell in enumerate(source.order)}
 
     def origin(row: int, column: int) -> tuple[int, int]:
@@ -68,6 +69,30 @@ def part(matrix: Value, result: Fragment, picks: Sequence[Pick]) -> Value:
         return fragment_of(code, result, registers_of(matrix, [positions[origin(*cell)] for cell in result.order]))
     cells = cells_of(matrix)
     return built(code, result, lambda row, column: cells[rows[row]][columns[column]])
+
+
+def _selected(matrix: Value, result: Fragment, picks: Sequence[Pick]) -> Value | None:
+    """A part that is free wherever its run-time start may be. In a `static_range`, even the choice folds away."""
+    code, source = matrix.code, matrix.type
+    starts = [
+        [pick.start] if isinstance(pick.start, int) else range(0, extent - pick.length + 1, pick.multiple or extent)
+        for pick, extent in zip(picks, source.extents, strict=True)
+    ]
+    choices = [
+        [pick._replace(start=at) for pick, at in zip(picks, each, strict=True)] for each in itertools.product(*starts)
+    ]
+    if not all(is_free(source, result, choice) for choice in choices):
+        return None
+    matrix = fragment_of(code, source, registers_of(matrix))
+    registers = registers_of(part(matrix, result, choices[0]))
+    for choice in choices[1:]:
+        here = [code.value(pick.start, types.int32).eq(each.start) for pick, each in zip(picks, choice, strict=True)]
+        registers = list(
+            map(
+                functools.partial(code.select, here[0] & here[1]), registers_of(part(matrix, result, choice)), registers
+            )
+        )
+    return fragment_of(code, result, registers)
 
 
 def _group_memory(code: Code, kind: Distributed, count: int) -> Slots:

@@ -157,5 +157,6 @@ def wait(pending: Constant[int] = 0, read: Constant[bool] = False) -> Steps:
     if pending < 0:
         raise CompileError(f"tma.wait leaves 0 or more groups pending, not {pending}.")
     code = yield None
-    emit(code, f"cp.async.bulk.wait_group{'.read' * read} {pending};")
+    with code.timed():
+        emit(code, f"cp.async.bulk.wait_group{'.read' * read} {pending};")
     return None

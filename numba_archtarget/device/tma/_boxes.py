@@ -196,6 +196,13 @@ def store_staged(
     tensor_map: Value, origin: Value, matrix: Value, via: Value, reduction: str | None, cache: str | None
 ) -> None:
     """A warpgroup writes one box at a time into `via`, while its first thread sends off the box before."""
+    with matrix.code.timed():
+        _store_staged(tensor_map, origin, matrix, via, reduction, cache)
+
+
+def _store_staged(
+    tensor_map: Value, origin: Value, matrix: Value, via: Value, reduction: str | None, cache: str | None
+) -> None:
     code, box = matrix.code, layout_of(tensor_map)
     slots = [inner_tile(box, via.member("address") + offset) for *_, offset in boxes(via, tensor_map)]
     count = math.prod(matrix.type.shape) // math.prod(box.shape)

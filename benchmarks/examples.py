@@ -1,0 +1,110 @@
+"""The memory-bound examples beside plain Numba kernels or a copy: `python benchmarks/examples.py`."""
+
+import functools
+import itertools
+import runpy
+from pathlib import Path
+
+import timing
+import torch
+import transpose
+from numba import cuda, float32
+
+import numba_archtarget as nat
+
+GRIDS = [(512, 512, 512), (300, 700, 1000)]
+PLAIN_BLOCKS = [(32, 4, 2), (32, 8, 1), (64, 4, 1), (128, 2, 2), (128, 1, 1), (256, 1, 1)]
+ROW_LENGTHS = [4096, 8192, 16384, 32768, 50_000, 65536, 131_072, 262_144]
+MATRIX_BYTES = 1 << 29
+
+
+@functools.cache
+def example(name):
+    return runpy.run_path(str(next(Path(__file__).parent.parent.glob(f"examples/*_{name}.py"))))
+
+
+@nat.jit
+def plain_stencil(u, out):
+    x, y, z = cuda.grid(3)
+    depth, height, width = u.shape
+    if z < depth and y < height and x < width:
+        zero = float32(0)
+        around = (u[z - 1, y, x] if z > 0 else zero) + (u[z + 1, y, x] if z < depth - 1 else zero)
+        around += (u[z, y - 1, x] if y > 0 else zero) + (u[z, y + 1, x] if y < height - 1 else zero)
+        around += (u[z, y, x - 1] if x > 0 else zero) + (u[z, y, x + 1] if x < width - 1 else zero)
+        out[z, y, x] = float32(0.4) * u[z, y, x] + float32(0.1) * around
+
+
+def stencil_row(shape):
+    def plain(block, u, out):
+        plain_stencil[tuple(-(-n // each) for n, each in zip(shape[::-1], block, strict=True)), block](u, out)
+
+    contenders = {f"plain kernel, blocks of {block}": functools.partial(plain, block) for block in PLAIN_BLOCKS}
+    contenders["ours"] = example("stencil")["step"]
+    sets = timing.rotation(lambda: [torch.rand(shape, device="cuda") for _ in range(2)])
+    u, out = sets[0]
+    padded = torch.nn.functional.pad(u.double(), [1] * 6)
+    exact = 0.4 * u + 0.1 * sum(padded.roll(by, axis) for axis in range(3) for by in (-1, 1))[1:-1, 1:-1, 1:-1]
+    for contender in contenders.values():
+        contender(u, out.fill_(torch.nan))
+        timing.check(out, exact, 1e-6)
+    return row("stencil", " x ".join(map(str, shape)), timing.seconds(contenders, sets), 2 * u.nbytes)
+
+
+@nat.jit
+def plain_histogram(values, histogram):
+    for i in range(cuda.grid(1), len(values), cuda.gridsize(1)):
+        if float32(0) <= values[i] < float32(1):
+            cuda.atomic.add(histogram, int(values[i] * float32(len(histogram))), 1)
+
+
+def histogram_row(spread, size=1 << 27):
+    bins = example("histogram")["BINS"]
+    contenders = {
+        "ours": lambda values, counts: example("histogram")["add_to"](counts, values),
+        "plain kernel": plain_histogram[4096, 256],
+    }
+    sets = timing.rotation(
+        lambda: [
+            torch.normal(0.5, spread, (size,), device="cuda"),
+            torch.zeros(bins, dtype=torch.uint32, device="cuda"),
+        ]
+    )
+    values, counts = sets[0]
+    exact = torch.bincount((values[(values >= 0) & (values < 1)] * bins).long(), minlength=bins)
+    for contender in contenders.values():
+        contender(values, counts.zero_())
+        timing.check(counts, exact.double(), 0)
+    return row("histogram", f"{bins} bins, deviation {spread}", timing.seconds(contenders, sets, 4), values.nbytes)
+
+
+def rowwise_row(name, dtype, columns):
+    shape = MATRIX_BYTES // dtype.itemsize // columns, columns
+    sets = timing.rotation(lambda: [torch.randn(shape, dtype=dtype, device="cuda") for _ in range(2)])
+    weight, (x, out) = torch.randn(columns, dtype=dtype, device="cuda"), sets[0]
+    if name == "softmax":
+        ours, exact = example(name)[name], x[-64:].double().softmax(1)
+    else:
+        ours = lambda x, out: example(name)[name](x, weight, out)  # noqa: E731
+        exact = torch.nn.functional.rms_norm(x[-64:].double(), [columns], weight.double(), example(name)["EPSILON"])
+    ours(x, out.fill_(torch.nan))
+    timing.check(out[-64:] + 0 * out.sum(dtype=torch.float32), exact, 1e-6 if dtype == torch.float32 else 3e-3)
+    contenders = {"ours": ours, "memcpy": transpose.memcpy, "elementwise copy": transpose.elementwise}
+    work = f"{name}, {str(dtype).removeprefix('torch.')}"
+    return row(work, f"{shape[0]} x {columns}", timing.seconds(contenders, sets, 8), 2 * x.nbytes)
+
+
+def row(work, shape, times, nbytes):
+    ours, peer = times.pop("ours"), min(times, key=times.get)
+    return timing.Row(work, shape, peer, nbytes / ours / 1e12, nbytes / times[peer] / 1e12, "TB/s")
+
+
+def rows():
+    yield from map(stencil_row, GRIDS)
+    yield from map(histogram_row, (0.2, 0.01))
+    cases = itertools.product(("softmax", "rms_norm"), (torch.float32, torch.bfloat16), ROW_LENGTHS)
+    yield from itertools.starmap(rowwise_row, cases)
+
+
+if __name__ == "__main__":
+    timing.show(rows())

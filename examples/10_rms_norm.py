@@ -1,0 +1,50 @@
+"""RMSNorm of each row of a matrix. A row is read once, and stays in the registers of a cluster of blocks."""
+
+import functools
+import math
+
+import numpy as np
+from numba import cuda
+
+import numba_archtarget as nat
+from numba_archtarget.device import cluster, collectives, fragments
+
+EPSILON = 1e-6
+
+
+def normalize_rows(x, weight, out, threads: nat.Constant, width: nat.Constant):
+    row, start, vector = cluster.index()[0], cluster.rank() * width, 128 // x.dtype.bitwidth  # 16 B at a time
+    values = fragments.load(x[row], width, start, layout=fragments.striped_layout(threads, vector))
+    total = collectives.reduce((values**2).sum(), "sum", scope="blocks")
+    scale = 1 / math.sqrt(total / x.shape[1] + EPSILON)
+    span = 2 * threads * vector  # the weights come a part at a time, since all of them would fill the registers
+    for part in nat.static_range(width // span):
+        factors = fragments.load(weight, span, start + part * span, layout=values.layout)
+        (values[part * span : (part + 1) * span] * scale * factors).store(out[row], start + part * span)
+
+
+@functools.cache
+def kernel_for(threads, blocks):
+    return nat.jit(normalize_rows, target="sm_90a", threads=threads, cluster=blocks, default_bits=32)
+
+
+def rms_norm(x, weight, out):
+    """Rows have up to 262,144 elements, which 16 blocks hold."""
+    rows, columns = x.shape
+    threads, width = (128, 4096) if columns <= 4096 else (256, 8192) if columns <= 8192 else (256, 16384)
+    blocks = -(-columns // width)
+    kernel_for(threads, blocks)[rows * blocks, threads](x, weight, out, threads, width)
+
+
+def main(shapes=((3, 1001), (2, 20_000))):
+    for shape in shapes:
+        x, weight = (np.random.default_rng().standard_normal(each, np.float32) for each in (shape, shape[1]))
+        out = cuda.device_array_like(x)
+        rms_norm(cuda.to_device(x), cuda.to_device(weight), out)
+        expected = x / np.sqrt((x.astype(float) ** 2).mean(axis=1, keepdims=True) + EPSILON) * weight
+        np.testing.assert_allclose(out.copy_to_host(), expected, rtol=1e-5)
+    print("RMSNorm is right.")
+
+
+if __name__ == "__main__":
+    main()
