@@ -8,7 +8,6 @@ import statistics
 import sys
 
 import attention
-import examples
 import grouped_matmul
 import launch
 import matmul
@@ -17,6 +16,7 @@ import mma_matmul
 import timing
 import transpose
 
+import examples
 import numba_archtarget as nat
 
 

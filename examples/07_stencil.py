@@ -6,7 +6,7 @@ from numba import cuda
 import numba_archtarget as nat
 from numba_archtarget.device import mbarrier, tiles, tma
 
-DEPTH, HEIGHT, WIDTH = 8, 4, 128  # of the brick that a block computes. A thread has one column of it along z.
+DEPTH, HEIGHT, WIDTH = 16, 8, 64  # of the brick that a block computes. A thread has one column of it along z.
 MARGIN = 4  # the halo along x, since a box starts at a multiple of 16 B
 BOX = DEPTH + 2, HEIGHT + 2, WIDTH + 2 * MARGIN
 

@@ -10,7 +10,7 @@ import numba_archtarget as nat
 from numba_archtarget.device import cluster, collectives, fragments
 
 
-@nat.jit(device=True, default_bits=32)
+@nat.jit(device=True, default_bits=32, fastmath=True)
 def merged(one, other):
     """Joins two pairs of a largest element and the sum of the exponentials measured from it."""
     peak = max(one[0], other[0])
@@ -29,7 +29,7 @@ def softmax_rows(x, out, threads: nat.Constant, width: nat.Constant):
 
 @functools.cache
 def kernel_for(threads, blocks):
-    return nat.jit(softmax_rows, target="sm_90a", threads=threads, cluster=blocks, default_bits=32)
+    return nat.jit(softmax_rows, target="sm_90a", threads=threads, cluster=blocks, default_bits=32, fastmath=True)
 
 
 def softmax(x, out):

@@ -17,6 +17,7 @@ from .tiles import Shaped, Tile, expect_storable, has_no_fragment, is_element, s
 
 __all__ = ["arrive", "block", "count", "index", "map", "rank", "shape", "size", "store_async", "sync", "wait"]
 
+MAX_BLOCKS = 16
 _XYZ = types.UniTuple(types.int32, 3)
 
 
@@ -89,10 +90,6 @@ def wait() -> Steps:
 def sync() -> Steps:
     """Waits for every thread of the cluster, and sees what they wrote."""
     code = yield None
-    synchronize(code)
-
-
-def synchronize(code: Code) -> None:
     emit(code, "barrier.cluster.arrive.release; barrier.cluster.wait.acquire;")
 
 
@@ -195,8 +192,8 @@ def _setitem(remote: Value, index: Value, value: Value) -> Steps:
 
 
 def checked_rank(code: Code, rank: Value) -> Value:
-    if rank.constant is not None and not 0 <= rank.constant < 16:
-        raise CompileError(f"A cluster has at most 16 blocks, so none has the rank {rank.constant}.")
+    if rank.constant is not None and not 0 <= rank.constant < MAX_BLOCKS:
+        raise CompileError(f"A cluster has at most {MAX_BLOCKS} blocks, so none has the rank {rank.constant}.")
     unsigned = rank.to(types.uint32)
     check(code, lambda: unsigned < special(code, "cluster_nctarank"), "the cluster has no block of rank {}", rank)
     return unsigned

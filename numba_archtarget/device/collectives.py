@@ -11,18 +11,20 @@ from typing import NamedTuple
 
 from numba.cuda import types
 
-from .._frontend import block
+from .._frontend import block, kernel_state
 from .._numba.compiler.overrides import parts
 from ..errors import CompileError, listing
-from . import cluster
+from . import cluster, mbarrier
 from ._core import scalars
-from ._core.code import Code, Operand, Slots, Value
+from ._core.code import Operand, Slots, Value
 from ._core.definition import Constant, Steps, instruction
-from ._core.threads import GROUPS, WARP, Scratch, place_in, shuffled, synchronize
+from ._core.ptx import emit
+from ._core.threads import GROUPS, WARP, Scratch, place_in, shuffled, size_of, synchronize
 
 __all__ = ["exclusive_scan", "inclusive_scan", "reduce"]
 
 _SCOPES = (*GROUPS, "cluster", "blocks")
+_SENT_BYTES = 8  # in one store to another block, and in a barrier
 _Combine = Callable[[Value, Value], Value]
 
 
@@ -72,27 +74,52 @@ def _over_warps(total: Value, threads: int | None, combine: _Combine) -> _Progre
 
 
 def _over_blocks(total: Value, combine: _Combine) -> _Progress:
-    code, scratch = total.code, Scratch(total.code, total.type, 1)
+    code = total.code
     named = Value(code, types.uint32, block.cluster_blocks(code.builder))
-    blocks, pointer = code.select(named.ne(0), named, cluster.special(code, "cluster_nctarank")), scratch.of(0).pointer
-    generic = Value(
-        code, pointer.type, code.builder.addrspacecast(pointer.ir, code.context.get_value_type(pointer.type))
-    )
-    with code.when(code.thread_rank().eq(0)):
-        scratch.of(0)[0] = total
-    _meet(code, blocks)
-    mine = cluster.special(code, "cluster_ctarank").to(types.uint32)
-    progress = _over_members(lambda rank: Slots(cluster.mapped_pointer(generic, rank))[0], blocks, mine, combine)
-    _meet(code, blocks)
+    blocks = code.select(named.ne(0), named, cluster.special(code, "cluster_nctarank"))
+    mine, thread = cluster.special(code, "cluster_ctarank").to(types.uint32), code.thread_rank()
+    # Each block has a barrier and a place for the total of each, in its own memory.
+    stride = -(-size_of(code, total.type) // _SENT_BYTES) * _SENT_BYTES
+    memory = kernel_state.reserve_shared(code.builder, _SENT_BYTES + cluster.MAX_BLOCKS * stride, _SENT_BYTES)
+    barrier = Value(code, types.uint32, memory)
+
+    def place(rank: Value) -> Value:
+        return barrier + _SENT_BYTES + rank * stride
+
+    with code.builder.if_else(blocks.eq(1).ir) as (alone, together):
+        with alone:
+            with code.when(thread.eq(0)):
+                code.shared(place(mine), total.type)[0] = total
+            synchronize(code, None)
+        with together:
+            _exchange(total, barrier, place(mine), stride, blocks)
+    progress = _over_members(lambda rank: code.shared(place(rank), total.type)[0], blocks, mine, combine)
+    synchronize(code, None)
+    with code.when(thread.eq(0) & blocks.ne(1)):
+        emit(code, "mbarrier.inval.shared.b64 [%0];", barrier)
     return progress
 
 
-def _meet(code: Code, blocks: Value) -> None:
-    with code.builder.if_else(blocks.eq(1).ir) as (alone, together):
-        with alone:
-            synchronize(code, None)
-        with together:
-            cluster.synchronize(code)
+def _exchange(total: Value, barrier: Value, place: Value, nbytes: int, blocks: Value) -> None:
+    """Sends the first thread's `total` to that place in every block, and waits for those of the others.
+
+    A cluster barrier that released the totals would also wait for all of the block's stores to global memory.
+    """
+    code, is_first = total.code, total.code.thread_rank().eq(0)
+    with code.when(is_first):
+        emit(code, "mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;", barrier)
+        mbarrier.signal(barrier, "arrive.expect_tx", blocks * nbytes)
+    emit(code, "barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+    with code.when(is_first):
+        words = code.variable(types.uint64, nbytes // _SENT_BYTES)
+        words[nbytes // _SENT_BYTES - 1] = 0
+        Slots(words.pointer.bitcast(types.CPointer(total.type)))[0] = total
+        with code.loop(0, blocks) as rank:
+            there, signalled = (cluster.mapped(code, address, rank) for address in (place, barrier))
+            for word in range(nbytes // _SENT_BYTES):
+                text = "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];"
+                emit(code, text, there + word * _SENT_BYTES, words[word], signalled, convergent=False)
+    mbarrier.block_on(barrier, code.constant(0), "the other blocks of the cluster")
 
 
 def _collective(value: Value, op: Value, scope: str, result: Callable[[Value, _Progress, _Combine], Value]) -> Steps:

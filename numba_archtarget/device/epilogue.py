@@ -6,12 +6,14 @@ These work on the accumulators of `wgmma` and `mma.sync` and on fragments from t
 from typing import Any
 
 import numpy as np
-from numba.cuda import types
+from numba.cuda import cgutils, types
+from numba.cuda.extending import lower_builtin
 
+from .._numba.compiler import loop_hints
 from .._numba.types import TensorMapType
 from ..errors import CompileError
 from ._core import scalars
-from ._core.code import Operand, Slots, Value
+from ._core.code import Code, Operand, Slots, Value
 from ._core.definition import Constant, DeviceType, Steps, appended, instruction, method
 from ._core.ptx import emit
 from ._core.subscripts import Pick
@@ -25,7 +27,7 @@ from .tma._boxes import check_origin, check_staging, store_staged
 
 __all__ = ["output", "prepare"]
 
-_DUE = 2, 6  # the steps of the next tile behind which the two halves of a deferred one are stored
+_DUE = 3, 7  # the steps of the next tile after which the two halves of a deferred one are stored
 _MULTIPLY = scalars.FUNCTIONS[np.multiply]
 _NOT_NEGATIVE = 0x7FFFFFFF
 
@@ -170,7 +172,7 @@ def _state(output: Value, name: str) -> Slots:
 def _put(output: Value, origin: Value, matrix: Value, tensor_map: Operand = None) -> Steps:
     """Stores a matrix at `origin`, now or deferred. The whole warpgroup calls it.
 
-    `tensor_map` replaces the output's own for this matrix. A deferred output first stores what `step` has left of
+    `tensor_map` replaces the output's own for this matrix. A deferred output first stores what `steps` has left of
     the matrix before.
     """
     kind, map_type = output.type, output.type.members["tensor_map"]
@@ -206,19 +208,43 @@ def _store_parts(output: Value, is_due: Any) -> None:
             left[0] = len(kind.parts) - number - 1
 
 
-@method(Output)
-def _step(output: Value, step: Value, steps: Value) -> Steps:
-    """Stores what is due of a deferred tile. Call it after the MMA of each `step`, counted from 0, of the `steps`.
+class _Steps(DeviceType, types.IteratorType):
+    yield_type = types.int32
 
-    After the last step, nothing is left of that tile.
+    def __init__(self, output: Output) -> None:
+        super().__init__(f"steps({output})", output=output, count=types.int32, done=types.CPointer(types.int32))
+
+
+@method(Output)
+def _steps(output: Value, count: Value) -> Steps:
+    """Loops as `dynamic_range(count)` does. Use it for the steps along K, between which a deferred tile is stored.
+
+    When the loop ends, nothing is left of that tile.
     """
-    step.expect(types.Integer, "the step")
-    steps.expect(types.Integer, "the number of steps")
-    yield None
+    count.expect(types.Integer, "the count")
+    code = yield _Steps(output.type)
+    done = code.variable(types.int32)
+    done[0] = 0
+    return code.make(_Steps(output.type), output=output, count=count, done=done.pointer)
+
+
+lower_builtin("getiter", _Steps)(lambda context, builder, signature, args: args[0])
+
+
+@lower_builtin("iternext", _Steps)
+def _next_step(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    steps = Value(Code("Output.steps", context, builder), signature.args[0], args[0])
+    loop_hints.keep_rolled(builder)
+    output, done = steps.member("output"), _state(steps, "done")
+    step, done[0] = done[0], done[0] + 1
+    more = step < steps.member("count")
     if output.type.deferred:
-        now, last = step.to(types.int32), steps.to(types.int32) - 1
-        _store_parts(output, lambda number: (now >= _DUE[number]) | (now >= last))
-    return None
+        _store_parts(output, lambda number: (step >= _DUE[number]) | ~more)
+        # This changes nothing, but shows the compiler that the tile's registers are free for the next epilogue.
+        with steps.code.when(~more):
+            emit(steps.code, "", memory=False, convergent=False)  # as a select, LLVM would not see through it
+            _state(output, "parts")[0] = 0
+    return cgutils.make_anonymous_struct(builder, [step.ir, more.ir])
 
 
 @method(Output)

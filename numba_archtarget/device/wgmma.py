@@ -203,10 +203,11 @@ def mma(
             lines.append(f"{opcode} {', '.join(map(str, operands + options))};")
     # One piece of PTX: ptxas serialises the MMAs if anything that touches their registers gets between them.
     text = "{\n" + "\n".join(lines + [_COMMIT] * commit) + "\n}"
-    if accumulate.constant in (False, 0):
-        overwrite(total, emit(code, text, *inputs, results=[kind.register] * count))
-    else:
-        overwrite(total, emit(code, text, *inputs, tied=stored_registers(total)))
+    with code.timed():  # issuing blocks while the tensor cores' queue is full
+        if accumulate.constant in (False, 0):
+            overwrite(total, emit(code, text, *inputs, results=[kind.register] * count))
+        else:
+            overwrite(total, emit(code, text, *inputs, tied=stored_registers(total)))
     return None
 
 

@@ -66,7 +66,7 @@ def load(a_stage: Any, b_stage: Any, top: int, left: int, k: int, a_k_major: boo
     return a_part, fragments.load(b.columns(left, WARP_TILE).rows(16 * k, 16), layout=layout.T)
 
 
-@nat.jit(default_bits=32, lto=False, cache=True)
+@nat.jit(default_bits=32, cache=True)
 def multiply(
     a: Any,
     b: Any,

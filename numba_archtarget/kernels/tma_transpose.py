@@ -16,7 +16,7 @@ SWIZZLE = 128  # bytes in a row of a box
 STRIP = 64  # the rows that pass through the registers at once
 
 
-@nat.jit(threads=128, lto=False, cache=True)
+@nat.jit(threads=128, cache=True)
 def turn(source: Any, target: Any, down: int, across: int, shape: nat.Constant, turns: nat.Constant) -> None:
     """The maps are (batch, ., .), and a source matrix has `down` x `across` tiles. Unless it `turns`, it copies."""
     rows, columns = shape

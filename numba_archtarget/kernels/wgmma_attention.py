@@ -150,8 +150,9 @@ def forward(
             for tile in work:
                 batch, head, top = tile.origin
                 q_ring.load((q, (batch, head, top, 0)))
+                key_head = head // problem.group
                 for key in dynamic_range(problem.last_keys(top + config.rows, causal), -1, -KEYS):
-                    origin = batch, head // problem.group, key, 0
+                    origin = batch, key_head, key, 0
                     k_ring.load((k, origin))
                     v_ring.load((v, before))
                     before = origin

@@ -71,13 +71,11 @@ def multiply(
     own, acc = maps[CONSUMERS * cuda.blockIdx.x + role.index], wgmma.accumulator(STRIP, columns)
     output = epilogue.output(out, acc, staging[role.index], deferred=True)
     for tile in work:
-        steps = depth if tile.group < len(offsets) else 1
         # A strip past the end is multiplied all the same: blocks that get out of step stop sharing L2.
-        for step in dynamic_range(steps):
+        for step in output.steps(depth if tile.group < len(offsets) else 1):
             a_part, b_part = ring.wait().tiles
             wgmma.mma(acc, a_part.rows(STRIP * role.index, STRIP), b_part, accumulate=step > 0)
             ring.release_behind(1)
-            output.step(step, steps)
         top, left = tile.origin
         top += STRIP * role.index
         is_cut = top < tile.end < top + STRIP

@@ -125,7 +125,7 @@ def gemm(
         order.wait()
         if form.promote:
             acc.assign(0)
-        for step in dynamic_range(steps):
+        for step in output.steps(steps):
             a_part, b_part = ring.wait().tiles
             if form.promote:  # the tensor cores sum fp8 with few bits, so each step's sum is added outside them
                 part = wgmma.accumulator(config.consumer_rows, columns)
@@ -135,7 +135,6 @@ def gemm(
             else:
                 wgmma.mma(acc, a_part.rows(below, len(acc)), b_part, accumulate=step > 0)
                 ring.release_behind(1)
-            output.step(step, steps)
         order.pass_on()
         batch, top, left = tile.origin  # its divisions hide behind the last MMA
         ring.release_behind(0)
