@@ -9,6 +9,8 @@ from numba import cuda
 import numba_archtarget as nat
 from numba_archtarget.device import cluster, collectives, fragments
 
+THREADS = 128
+
 
 @nat.jit(device=True, default_bits=32, fastmath=True)
 def merged(one, other):
@@ -17,9 +19,9 @@ def merged(one, other):
     return peak, one[1] * math.exp(one[0] - peak) + other[1] * math.exp(other[0] - peak)
 
 
-def softmax_rows(x, out, threads: nat.Constant, width: nat.Constant):
+def softmax_rows(x, out, width: nat.Constant):
     row, start = cluster.index()[0], cluster.rank() * width
-    layout = fragments.striped_layout(threads, 128 // x.dtype.bitwidth)  # 16 B at a time
+    layout = fragments.striped_layout(THREADS, 128 // x.dtype.bitwidth)  # 16 B at a time
     values = fragments.load(x[row], width, start, layout=layout, fill=-math.inf)
     peak = max(values.max(), -3e38)  # finite, also in a block that has only -inf
     weights = np.exp(values - peak)
@@ -28,16 +30,16 @@ def softmax_rows(x, out, threads: nat.Constant, width: nat.Constant):
 
 
 @functools.cache
-def kernel_for(threads, blocks):
-    return nat.jit(softmax_rows, target="sm_90a", threads=threads, cluster=blocks, default_bits=32, fastmath=True)
+def kernel_for(blocks):
+    return nat.jit(softmax_rows, target="sm_90a", threads=THREADS, cluster=blocks, default_bits=32, fastmath=True)
 
 
 def softmax(x, out):
     """Rows have up to 262,144 elements, which 16 blocks hold."""
     rows, columns = x.shape
-    threads, width = (128, 4096) if columns <= 4096 else (256, 8192) if columns <= 8192 else (256, 16384)
+    width = 4096 if columns <= 4096 else 8192 if columns <= 16 * 8192 else 16384  # of one block's part
     blocks = -(-columns // width)
-    kernel_for(threads, blocks)[rows * blocks, threads](x, out, threads, width)
+    kernel_for(blocks)[rows * blocks, THREADS](x, out, width)
 
 
 def main(shapes=((3, 1001), (2, 20_000))):

@@ -195,9 +195,7 @@ def kernel(
     kernel_state.answer_entry_registers(lowered.modules, _entry_registers(bounds, options.max_registers))
     warps = block.warps_at_most(options.threads, bounds[0] if bounds else None)
     path = f"{function.__name__.strip('<>')}.trace.json" if options.profile is True else options.profile
-    profile = (
-        timeline.instrument(lowered.function, lowered.modules, warps, path, Location(*lowered.start)) if path else None
-    )
+    profile = timeline.instrument(lowered.function, lowered.modules, path, Location(*lowered.start)) if path else None
     block.settle(lowered.modules, options.threads, warps, options.cluster and math.prod(options.cluster))
     kernel_state.answer_questions(lowered.modules)
     kernel_state.check_pairs(lowered.modules, options.cluster)

@@ -60,6 +60,8 @@ class Options:
                 "lto=True cannot be combined with debug=True: the link-time optimiser does not read Numba's debug "
                 "information. Leave `lto` out, or use lineinfo=True to keep both LTO and source lines."
             )
+        if self.profile and (self.debug or not self.opt):
+            raise ValueError("profile=True measures optimised code, so it cannot be combined with debug or opt=False.")
         if self.threads and self.launch_bounds and self.launch_bounds[0] != self.threads:
             raise ValueError(f"threads={self.threads} contradicts launch_bounds={self.launch_bounds}. Make them agree.")
         if self.cluster and len(self.launch_bounds or ()) > 2:

@@ -20,8 +20,8 @@ from ._core.subscripts import Pick
 from .fragments._arrays import read_array
 from .fragments._conversion import converted
 from .fragments._exchange import in_layout, part
-from .fragments._math import applied, indices, operated
-from .fragments._types import Distributed, Fragment
+from .fragments._math import applied, assign, indices, operated
+from .fragments._types import Accumulator, Distributed, Fragment
 from .tiles import Tile
 from .tma._boxes import check_origin, check_staging, store_staged
 
@@ -86,9 +86,9 @@ def prepare(
 
 @method(Epilogue)
 def _apply(epilogue: Value, matrix: Value, origin: Value) -> Steps:
-    """Returns the fragment that the epilogue makes of a matrix whose first row and column are `origin`.
+    """Returns what the epilogue makes of a matrix whose first row and column are `origin`.
 
-    An epilogue with no scale and no function returns the matrix itself.
+    An accumulator of float32 or float64 is changed in place.
     """
     code, source, members = epilogue.code, matrix.expect(Distributed, "the matrix").type, epilogue.type.members
     if source.ndim != 2 or [isinstance(item.type, types.Integer) for item in origin.items] != [True, True]:
@@ -107,7 +107,8 @@ def _apply(epilogue: Value, matrix: Value, origin: Value) -> Steps:
 
     if "function" in members:
         next(function_of(*(Value(code, each) for each in (kind, *lines))))
-    code = yield kind
+    is_in_place = not is_changed or (isinstance(source, Accumulator) and source.dtype == kind.dtype)
+    code = yield source if is_in_place else kind
     # An origin is never negative. Saying so spares the function Numba's handling of negative indices.
     starts, result = [item.to(types.int32) & _NOT_NEGATIVE for item in origin.items], matrix
     if is_changed:
@@ -123,7 +124,9 @@ def _apply(epilogue: Value, matrix: Value, origin: Value) -> Steps:
         for axis, extent in enumerate(epilogue.member("shape").items if "shape" in members else ()):
             places[axis] = appended(operated(scalars.FUNCTIONS[np.minimum], places[axis], extent - 1), code)
         result = appended(function_of(result, *places), code)
-    return converted(result, kind.dtype) if is_changed else matrix
+    if is_changed and is_in_place:
+        assign(matrix, result)  # its old elements would otherwise stay alive, as operands of the next tile's first MMA
+    return matrix if is_in_place else converted(result, kind.dtype)
 
 
 class Output(DeviceType):

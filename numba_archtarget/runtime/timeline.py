@@ -31,7 +31,7 @@ class _Track(NamedTuple):
     name: str
     warp: int
     entered: int  # the timer, in nanoseconds
-    nanoseconds: int  # 0 if that is not known
+    nanoseconds: int
     cycles: int
     spans: list[_Span]
     is_cut: bool
@@ -50,8 +50,7 @@ def after_launch(function: Function, stream: int) -> None:
     driver.call(cu.cuStreamSynchronize, stream)
     tracks = list(_tracks(function, profile.sites))
     longest = max(tracks, key=lambda track: track.nanoseconds)
-    # The microseconds of a cycle. The clock's rate changes with the power drawn, so the nominal one is a last resort.
-    microseconds = longest.nanoseconds / longest.cycles / 1000 if longest.nanoseconds else _nominal_cycle(function)
+    microseconds = max(longest.nanoseconds, 1) / max(longest.cycles, 1) / 1000  # of a cycle, which varies with the load
     print(_summary(name, tracks, microseconds), f"Open {profile.path} in https://ui.perfetto.dev", sep="\n")
     try:
         Path(profile.path).write_text(json.dumps({"traceEvents": list(_events(tracks, microseconds))}), "utf-8")
@@ -60,11 +59,6 @@ def after_launch(function: Function, stream: int) -> None:
             f"{name} has run, but its timeline cannot be written to {profile.path}: {error.strerror}. "
             "Give `profile` the path of a file in a folder that exists and is writable."
         ) from None
-
-
-def _nominal_cycle(function: Function) -> float:
-    attribute = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE  # in kHz
-    return 1000 / driver.call(cu.cuDeviceGetAttribute, attribute, function.device.index)
 
 
 def _words(address: Any, count: int) -> np.ndarray:
@@ -78,7 +72,7 @@ def _tracks(function: Function, sites: Sequence[Site]) -> Iterator[_Track]:
     is_work = np.array([site.kind not in ("entry", "exit") for site in sites])
     groups: defaultdict[tuple[int, int], dict[bytes, tuple[int, np.ndarray]]] = defaultdict(dict)
     for index in map(int, np.flatnonzero(counts)):
-        words = min(int(counts[index]), CAPACITY) * RECORD_WORDS
+        words = int(counts[index]) * RECORD_WORDS
         records = _words(start + 4 * RECORD_WORDS * CAPACITY * index, words).reshape(-1, RECORD_WORDS)
         block, warp = divmod(index, WARPS)
         groups[block, warp // _WARPGROUP].setdefault(records[is_work[records[:, 0]], 0].tobytes(), (warp, records))
@@ -86,12 +80,12 @@ def _tracks(function: Function, sites: Sequence[Site]) -> Iterator[_Track]:
         busy = [each for work, each in distinct.items() if work] or [*distinct.values()]
         for warp, records in busy:
             name = f"warpgroup {group}" + f", warp {warp % _WARPGROUP}" * (len(busy) > 1)
-            yield _track(block, name, warp, records, sites, is_cut=counts[block * WARPS + warp] > CAPACITY)
+            yield _track(block, name, warp, records, sites)
 
 
-def _track(block: int, name: str, warp: int, records: np.ndarray, sites: Sequence[Site], is_cut: bool) -> _Track:
+def _track(block: int, name: str, warp: int, records: np.ndarray, sites: Sequence[Site]) -> _Track:
     # The clock has 32 bits, so only the differences of neighbours mean something.
-    ends = np.cumsum(np.diff(records[:, 2], prepend=records[0, 2]).astype(np.int32), dtype=np.int64).tolist()
+    ends = np.cumsum(np.diff(records[:, 2], prepend=records[0, 2]), dtype=np.int64).tolist()
     spans: list[_Span] = []
     begun: defaultdict[str, list[tuple[Site, int]]] = defaultdict(list)
     for index, end, cycles in zip(records[:, 0].tolist(), ends, (records[:, 2] - records[:, 1]).tolist(), strict=True):
@@ -105,8 +99,7 @@ def _track(block: int, name: str, warp: int, records: np.ndarray, sites: Sequenc
             spans.append(_Span(site, start, end - start))
     spans += [_Span(site, start, ends[-1] - start) for unended in begun.values() for site, start in unended]
     first, last = map(int, records[[0, -1], 3])
-    nanoseconds = 0 if is_cut else (last - first) % 2**32
-    return _Track(block, name, warp, first, nanoseconds, ends[-1], spans, bool(is_cut))
+    return _Track(block, name, warp, first, (last - first) % 2**32, ends[-1], spans, len(records) == CAPACITY)
 
 
 def _events(tracks: list[_Track], microseconds: float) -> Iterator[dict[str, Any]]:

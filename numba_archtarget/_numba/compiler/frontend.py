@@ -54,6 +54,9 @@ def lower(function: Callable, argtypes: tuple, return_type: Any, options: Mappin
     assert compile_ is not None
     target, checks, every_line, profile = compile_.variant
     flags = {name: options.get(name) for name in ("debug", "lineinfo", "forceinline", "fastmath")}
+    flags["forceinline"] = flags["forceinline"] or (
+        profile and attempts.is_callee()
+    )  # it records in the kernel's registers
     if every_line and not flags["debug"]:
         flags["lineinfo"] = True
     run = functools.partial(

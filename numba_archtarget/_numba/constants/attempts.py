@@ -105,6 +105,12 @@ def new_round(is_last: bool = False) -> Iterator[Round]:
         current_round.reset(token)
 
 
+def is_callee() -> bool:
+    """Whether a function that is compiled now is called by another."""
+    round_ = current_round.get()
+    return bool(round_ and round_.stack)
+
+
 def compiled(function: Callable, argtypes: tuple, options: Hashable, run: Callable[[], Any]) -> tuple[Any, Outcome]:
     """The result of `run`, which compiles `function`, from the first attempt that succeeds."""
     round_ = current_round.get()

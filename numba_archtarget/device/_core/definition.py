@@ -151,7 +151,7 @@ def _constant(code: Code, parameter: inspect.Parameter, kind: types.Type) -> Any
 
 
 class DeviceType(types.Type, constant_types.DeviceAPI, constant_types.Refusing):
-    """A type whose name is its identity, and whose values are made of `members`."""
+    """A type whose values are made of `members`. Its name must say all else that sets it apart."""
 
     # The nearest thing that is offered, by the names of attributes, functions and operators that are not.
     instead: ClassVar[Mapping[str, str]] = {}
@@ -162,6 +162,10 @@ class DeviceType(types.Type, constant_types.DeviceAPI, constant_types.Refusing):
     def __init__(self, name: str, /, **members: types.Type) -> None:
         self.members = members
         super().__init__(name)
+
+    @property
+    def key(self) -> Any:
+        return self.name, *self.members.values()  # the per-target copies of a function share a name
 
     def refuse_attribute(self, name: str) -> str:
         offered = sorted({each for kind in type(self).__mro__ for each in MEMBERS.get(kind, ()) if each[0] != "_"})
