@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 from numba import cuda
 from numba.cuda import types
@@ -13,15 +14,20 @@ DIALECTS = ("sm_90a", "sm_100f")  # NVVM reads another version of LLVM for each
 _UNITS = [
     "approx",
     "cluster",
+    "collectives",
     "cp_async",
+    "epilogue",
     "fence",
     "formats",
+    "fragments",
     "griddepcontrol",
     "loops",
     "matrix",
     "memory",
     "mma",
+    "pipeline",
     "registers",
+    "schedules",
     "tiles",
     "warpgroup",
 ]
@@ -50,6 +56,7 @@ def refused_line(statement, *argtypes, target="sm_90a", error=nat.CompileError, 
     names = {
         "__name__": "user",
         "nat": nat,
+        "np": np,
         "cuda": cuda,
         **{name: getattr(types, name) for name in (*types.__all__, "float16")},
         **{name: getattr(nat.device, name) for name in _UNITS},

@@ -240,6 +240,7 @@ def errors_located() -> Iterator[None]:
 
 def quote(place: Location) -> str:
     """A line of the user's, as error messages show it."""
+    linecache.checkcache(place.file)
     text = linecache.getline(place.file, place.line).strip()
     return f'  File "{place.file}", line {place.line}' + (f": {text}" if text else "")
 

@@ -89,7 +89,7 @@ PRIVATE_NAMES = (
     *_names(".core.typeinfer:TypeInferer", "constrain_statement seed_argument", patches="propagate typeof_expr"),
     *_names(
         ".core.typeinfer",
-        "CallConstraint ExhaustIterConstraint GetAttrConstraint IntrinsicCallConstraint Propagate SetAttrConstraint "
+        "CallConstraint ExhaustIterConstraint GetAttrConstraint IntrinsicCallConstraint Propagate "
         "SetItemConstraint StaticGetItemConstraint StaticSetItemConstraint",
     ),
     *_names(".core.untyped_passes", "LiteralPropagationSubPipelinePass ReconstructSSA"),
@@ -151,7 +151,7 @@ PRIVATE_NAMES = (
     *_names(".models:cuda_data_manager", "_handlers"),
     *_names(".np.numpy_support", "as_dtype errors from_dtype"),
     *_names(".target:CUDATargetContext", patches="cast"),
-    *_names(".target:CUDATypingContext", patches="resolve_getattr unify_pairs"),
+    *_names(".target:CUDATypingContext", patches="resolve_getattr resolve_setattr unify_pairs"),
     *_names(".target:CUDATypingContext", "_CUDATypingContext__dispatcher", set_in="resolve_value_type"),
     *_names(".target:CUDATypingContext", "_registries", set_in="__init__"),
     *_names(".typeconv", "Conversion"),

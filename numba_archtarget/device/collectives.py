@@ -66,10 +66,10 @@ def _over_warps(total: Value, threads: int | None, combine: _Combine) -> _Progre
     rank, count = place_in(code, threads)
     with code.when((rank % WARP).eq(0)):
         scratch.of(scratch.warp)[0] = total
-    synchronize(code, threads)
+    synchronize(code, threads, may_be_short=True)
     first, warps = scratch.warp - rank // WARP, (count + WARP - 1) // WARP
     progress = _over_members(lambda warp: scratch.of(first + warp)[0], warps, rank // WARP, combine)
-    synchronize(code, threads)
+    synchronize(code, threads, may_be_short=True)
     return progress
 
 

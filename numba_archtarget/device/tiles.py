@@ -50,6 +50,7 @@ class Tile(Shaped):
         "": "For arithmetic on a whole tile, load it with `fragments.load(tile)`.",
         **dict.fromkeys(("sum", "max", "min", "mean", "astype", "copy"), "Load it first: `fragments.load(tile)`."),
         **dict.fromkeys(("reshape", "view", "ravel"), "Use `.reinterpret(tiles.layout(shape, dtype))`."),
+        **dict.fromkeys(("matmul", "dot"), "Use `wgmma.mma` or `mma.multiply`."),
         "getiter": "Loop over `range(len(tile))`.",
         "setitem": "Copy into a tile with `tma.load`, or with `tile[:] = fragments.load(source)`.",
     }
@@ -290,7 +291,7 @@ def _fill(tile: Value, value: Operand, scope: Constant = None) -> Steps:
     if scope is None:
         emit(code, "bar.warp.sync %0;", here)
     else:
-        synchronize(code, GROUPS[scope])
+        synchronize(code, GROUPS[scope], may_be_short=True)
     return None
 
 

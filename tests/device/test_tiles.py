@@ -6,7 +6,7 @@ from support import run_python
 from tile_support import assert_in_sass, assert_refused, empty, fill, launch
 
 import numba_archtarget as nat
-from numba_archtarget.device import tiles
+from numba_archtarget.device import cluster, tiles
 
 f32 = types.float32
 MATRIX = f32[:, ::1]
@@ -63,6 +63,9 @@ def test_tiles_are_aligned_and_may_fill_the_shared_memory():
         ("at compile time", lambda: print(tiles.allocate((8, cuda.blockDim.x), f32).address)),
         ("out of range", lambda: print(tiles.allocate((8, 32), f32)[8, 0])),
         ("has 2 indices, not 3", lambda: print(tiles.allocate((8, 32), f32)[0, 0, 0])),
+        ("keeps neighbours", lambda: print(tiles.allocate((8, 32), f32)[:, 0].address)),
+        ("lie within one panel", lambda: print(tiles.allocate((8, 64), f32, 128)[:, 30:34].address)),
+        ("takes 0 of the 8", lambda: print(tiles.allocate((8, 32), f32)[9:].address)),
         ("multiple of 8 from 0 to 8, not at 4", lambda: print(tiles.allocate((16, 32), f32, 128).rows(4, 8).address)),
         ("has 32 columns", lambda: print(tiles.allocate((16, 32), f32).columns(0, 64).address)),
         ("needs 4096 B", lambda: print(tiles.allocate(64, f32).reinterpret(tiles.layout(1024, f32)).address)),
@@ -86,3 +89,46 @@ def test_a_module_that_a_kernel_is_the_first_to_name_has_its_overloads(tmp_path)
         print(nat.compile(kernel, "void(float32[::1])", "sm_90a").ptx)
     """
     assert "st.shared" in run_python(script, tmp_path)
+
+
+@hopper
+@pytest.mark.parametrize("swizzle", [0, 64])
+def test_slices_and_fill_mean_what_they_do_for_arrays(swizzle):
+    def change(tile, at):
+        tile[:] = 1
+        tile[1, 3:-2] = 2
+        tile[0, at : at + 3, 17:20].fill(3)
+        tile[at - 1].T[16 * at : 16 * at + 16][2:5, -1:] = len(tile[0, 2:])
+        tile[1, 9][4] = tile[..., 1:, :].size
+
+    def kernel(out):
+        tile = tiles.allocate((2, 16, 64), f32, swizzle)
+        if cuda.threadIdx.x == 0:
+            on_tile(tile, cuda.gridDim.x + 1)
+        cuda.syncthreads()
+        for plane in range(len(tile)):
+            empty(tile[plane], out[plane])
+
+    on_tile, expected = nat.jit(change, device=True), np.zeros((2, 16, 64), np.float32)
+    (out,) = launch(kernel, expected)
+    change(expected, 2)
+    np.testing.assert_array_equal(out, expected)
+
+
+@hopper
+def test_another_blocks_tile_has_elements_views_and_atomics():
+    @nat.jit(cluster=2, threads=32)
+    def kernel(out):
+        numbers, counts = tiles.allocate((2, 32), types.complex64), tiles.allocate(4, types.int32)
+        counts.fill(0, "warp")
+        cluster.sync()
+        me, other = cluster.rank(), 1 - cluster.rank()
+        cluster.map(numbers, other)[1][cuda.laneid] = complex(me, cuda.laneid)
+        cuda.atomic.add(cluster.map(counts, 0), me + 1, 1 + me)
+        cluster.sync()
+        out[me, cuda.laneid] = numbers[1, cuda.laneid] + 10 * cluster.map(counts, 0)[1:][other]
+        cluster.sync()
+
+    out = np.zeros((2, 32), np.complex64)
+    kernel[2, 32](out)
+    np.testing.assert_array_equal(out, [[641], [320]] + 1j * np.arange(32))

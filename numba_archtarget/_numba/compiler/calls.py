@@ -19,6 +19,11 @@ def result_type(function: Any, argtypes: Sequence[types.Type]) -> types.Type | N
     return signature and signature.return_type
 
 
+def member(module: Any, name: str) -> types.Type:
+    """The type of a function that Numba knows only as an attribute, such as one of `cuda.atomic`."""
+    return cuda_target.typing_context.resolve_getattr(types.Module(module), name)
+
+
 def converts(source: types.Type, destination: types.Type) -> bool:
     return cuda_target.typing_context.can_convert(source, destination) is not None
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from numba.cuda import types
 from numba.cuda.core import typeinfer
+from numba.cuda.target import CUDATypingContext
 
 from ...errors import CompileError
 from ..constants.constant_types import Refusing
@@ -12,7 +13,7 @@ from ..constants.early_typing import at_line
 from ..error_types import TYPING_ERRORS
 from .overrides import SpecialType, parts
 
-_numba_propagate = typeinfer.TypeInferer.propagate
+_numba_propagate, _numba_resolve_setattr = typeinfer.TypeInferer.propagate, CUDATypingContext.resolve_setattr
 
 
 def _propagate(inferer: Any, raise_errors: bool = True) -> Any:
@@ -20,7 +21,7 @@ def _propagate(inferer: Any, raise_errors: bool = True) -> Any:
         return _numba_propagate(inferer, raise_errors)
     except TYPING_ERRORS as error:
         kinds = (part for variable in inferer.typevars.values() if variable.defined for part in parts(variable.type))
-        if any(isinstance(kind, Refusing | types.BaseNamedTuple) for kind in kinds):
+        if any(isinstance(kind, Refusing) for kind in kinds):
             _explain(inferer, error)
         raise
 
@@ -66,10 +67,6 @@ def _messages(constraint: Any, inferer: Any) -> Iterator[str]:
             for call in inferer.constraints.constraints:
                 if isinstance(call, typeinfer.CallConstraint) and call.func == target:
                     yield from of_call(name, call)
-        case typeinfer.SetAttrConstraint(target=owner, attr=name) if isinstance(type_of(owner), types.BaseNamedTuple):
-            yield f"A struct cannot be changed. Make a new one, as in `item = item._replace({name}=...)`."
-        case typeinfer.SetAttrConstraint(target=owner, attr=name) if ours(owner):
-            yield f"The attributes of {type_of(owner)} cannot be assigned."
         case typeinfer.IntrinsicCallConstraint(func=function):
             yield from of_call(getattr(function, "__name__", function), constraint)
         case typeinfer.CallConstraint(func=function) if name := _library_name(type_of(function)):
@@ -95,4 +92,16 @@ def _library_name(callee: types.Type) -> str | None:
     return getattr(callee.typing_key, "__name__", None) if isinstance(callee, types.BaseFunction) else None
 
 
-REPLACEMENTS = [(typeinfer.TypeInferer, "propagate", _propagate)]
+def _resolve_setattr(context: Any, owner: types.Type, name: str, value: types.Type) -> Any:
+    """Numba types an assignment to any attribute that can be read, and fails only when it lowers that."""
+    if isinstance(owner, types.BaseNamedTuple):
+        raise CompileError(f"A struct cannot be changed. Make a new one, as in `item = item._replace({name}=...)`.")
+    if isinstance(owner, Refusing):
+        raise CompileError(f"The attributes of {owner} cannot be assigned.")
+    return _numba_resolve_setattr(context, owner, name, value)
+
+
+REPLACEMENTS = [
+    (typeinfer.TypeInferer, "propagate", _propagate),
+    (CUDATypingContext, "resolve_setattr", _resolve_setattr),
+]

@@ -1,5 +1,6 @@
 """Named tuples as structs: their methods and properties, `_replace`, and `for` over one that defines `__next__`."""
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -56,6 +57,15 @@ class BoundMethod(types.Callable):
     @property
     def key(self) -> Any:
         return self.receiver, self.callee
+
+    def unify(self, context: Any, other: types.Type) -> types.Type | None:
+        """The type of a struct may still widen while the function around it is typed."""
+        receiver = (
+            type(other) is type(self)
+            and other.callee == self.callee
+            and unified(context, self.receiver, other.receiver)
+        )
+        return type(self)(receiver, self.callee) if receiver else None
 
     def get_call_type(self, context: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
         signature = self.callee.get_call_type(context, (self.receiver, *args), kws)
@@ -157,6 +167,11 @@ class _Iterator(types.SimpleIteratorType):
     def key(self) -> Any:
         return self.state, self.callee
 
+    def unify(self, context: Any, other: types.Type) -> types.Type | None:
+        state = isinstance(other, _Iterator) and unified(context, self.state, other.state)
+        start = state and _iterate([state], {})
+        return start.return_type if start else None
+
 
 register_model(_Iterator)(lambda manager, kind: core_models.PrimitiveModel(manager, kind, _pointer(manager, kind)))
 
@@ -189,7 +204,27 @@ def _iterate(args: Sequence[types.Type], kws: Any) -> Signature | None:
     return overrides.inlined(_Iterator(state, callee, types.unliteral(step[1])), args, {}, lower)
 
 
+def _iterate_within(function: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
+    """`enumerate` and `zip` would go through the fields."""
+    starts = [_iterate([kind], {}) for kind in args]
+    if kws or not any(starts):
+        return None
+    iterables = [start.return_type if start else kind for start, kind in zip(starts, args, strict=True)]
+
+    def lower(context: Any, builder: Any, argtypes: Any, values: Sequence[Any]) -> Any:
+        given = [
+            context.get_function("getiter", start)(builder, [value]) if start else value
+            for start, value in zip(starts, values, strict=True)
+        ]
+        return calls.lowered(context, builder, function, iterables)[1](given)
+
+    result = calls.result_type(function, iterables)
+    return result and overrides.inlined(result, args, {}, lower)
+
+
 overrides.register("getiter", types.BaseNamedTuple, _iterate)
+for _function in (enumerate, zip):
+    overrides.register(_function, types.BaseNamedTuple, functools.partial(_iterate_within, _function))
 
 
 @lower_builtin("iternext", _Iterator)

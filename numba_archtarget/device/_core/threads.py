@@ -52,14 +52,15 @@ def place_in(code: Code, threads: int | None) -> tuple[Value, Value]:
     return rank & threads - 1, code.select((left < threads) & (total % threads).ne(0), left, threads)
 
 
-def synchronize(code: Code, threads: int | None) -> None:
+def synchronize(code: Code, threads: int | None, may_be_short: bool = False) -> None:
     """Waits for this warp, this warpgroup, or the block, which then has exactly `threads` if that is not None."""
     if threads == WARP:
         emit(code, "bar.warp.sync -1;")
     elif threads == WARPGROUP:
         # A barrier that is chosen at run time makes a block hold all 16, and an SM then holds fewer blocks.
         is_block = Value(code, types.uint32, block.threads(code.builder)).eq(WARPGROUP)
-        emit(code, f"bar.sync %0, {WARPGROUP};", code.select(is_block, code.constant(0), warpgroup_barrier(code)))
+        count = place_in(code, threads)[1] + (WARP - 1) & -WARP if may_be_short else WARPGROUP
+        emit(code, "bar.sync %0, %1;", code.select(is_block, code.constant(0), warpgroup_barrier(code)), count)
     else:
         if threads:
             block.require_threads(code.builder, threads, code.name)

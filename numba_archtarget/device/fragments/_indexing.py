@@ -45,9 +45,9 @@ def _length(matrix: Value) -> Steps:
 
 
 @operation(operator.getitem, Distributed)
-def _getitem(matrix: Value, index: Value) -> Steps:
+def _getitem(matrix: Value, index: Operand = None) -> Steps:
     """Returns a slice or an element, as in NumPy. `None` adds an axis to a vector."""
-    source = matrix.type
+    source, index = matrix.type, index or Value(matrix.code, types.none)
     if any(isinstance(item.type, Distributed) for item in index.items):
         raise CompileError(source.refuse_call("getitem", [source, index.type]))
     spelled = picks(index, source.shape, source)

@@ -15,6 +15,7 @@ from .._core import scalars
 from .._core.code import Operand, Value
 from .._core.definition import Constant, Steps, appended, function, method, operation
 from .._core.scalars import FUNCTIONS, Function, Scalar
+from ..tiles import Tile
 from ._conversion import reader
 from ._exchange import check_movable, is_free, whole
 from ._types import Accumulator, Distributed, Fragment, built, computed, first_cell, overwrite
@@ -265,3 +266,16 @@ def _mask(matrix: Value, stop: Value, fill: Operand = 0) -> Steps:
         return code.select(limits[row] > kind.steps[1][column], kept(row, column), filler(row, column))
 
     return built(code, kind, masked)
+
+
+_LINEAR_ALGEBRA = np.linalg.norm, np.linalg.inv, np.linalg.solve, np.dot, np.vdot, np.outer, operator.matmul
+
+
+@function(Distributed, *_LINEAR_ALGEBRA)
+@function(Tile, *_LINEAR_ALGEBRA)
+def _refuse(*operands: Value) -> Steps:
+    """Numba's own versions of these would first ask for SciPy."""
+    kinds = [operand.type for operand in operands]
+    ours = next((kind for kind in kinds if isinstance(kind, Distributed | Tile)), None)
+    name = operands[0].code.name
+    raise CompileError(ours.refuse_call(name, kinds) if ours else f"`{name}` takes no tuple of fragments or tiles.")

@@ -3,13 +3,13 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from numba import cuda
 from numba.cuda import cgutils, types
 
-from ..._numba.compiler import overrides
+from ..._numba.compiler import calls, overrides
 from ...errors import CompileError
 from .._core import scalars
 from .._core.code import Operand, Value
@@ -50,8 +50,9 @@ def _picked(array: Value, index: Value, where: Value | None, kind: Fragment) -> 
     wanted = reader(where or code.constant(True, types.boolean), types.boolean, kind)
     for cell in itertools.product(range(kind.height), range(kind.width)):
         given = [read(*cell) for read in readers]
-        indices = [code.select(i < 0, i + n, i).to(types.uint64) for i, n in zip(given, shape, strict=True)]
-        inside = functools.reduce(operator.and_, map(operator.lt, indices, shape), wanted(*cell))
+        indices = [code.select(i < 0, i + n, i) for i, n in zip(given, shape, strict=True)]
+        fits = (i.to(types.uint64) < n for i, n in zip(indices, shape, strict=True))
+        inside = functools.reduce(operator.and_, fits, wanted(*cell))
         with code.when(inside):
             yield *cell, code.pack(indices) if len(indices) > 1 else indices[0]
 
@@ -105,7 +106,7 @@ def scatter(array: Operand, index: Operand, values: Operand, where: Operand = No
 @instruction()
 def atomic_add(array: Operand, index: Operand, values: Operand, where: Operand = None) -> Steps:
     """Works as `scatter` does, but adds each value atomically, so indices may repeat."""
-    return _written(cuda.atomic.add, array, index, values, where)
+    return _written(calls.member(cuda.atomic, "add"), array, index, values, where)
 
 
 def _has_matrix(kind: types.Type) -> bool:
@@ -139,11 +140,11 @@ def _is_storing(args: Sequence[types.Type]) -> bool:
     return isinstance(args[2], Distributed) and not _has_matrix(args[1])
 
 
-def _define_atomic(callee: Callable[..., Any]) -> None:
-    @function(Distributed, callee)
+def _define_atomic(name: str) -> None:
+    @function(Distributed, getattr(cuda.atomic, name))
     def update(array: Value, index: Value, values: Value) -> Steps:
-        return _written(callee, array, index, values, None)
+        return _written(calls.member(cuda.atomic, name), array, index, values, None)
 
 
 for _name in ("add", "max", "min"):
-    _define_atomic(getattr(cuda.atomic, _name))
+    _define_atomic(_name)
