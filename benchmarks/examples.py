@@ -25,28 +25,47 @@ def example(name):
 
 @nat.jit
 def plain_stencil(u, out):
-    """It leaves out the boundary, which spares it the tests that zeros there would take."""
+    """The same result as the example's, with zeros outside."""
+    x, y, z = cuda.grid(3)
+    depth, height, width = u.shape
+    if 0 < z < depth - 1 and 0 < y < height - 1 and 0 < x < width - 1:
+        around = u[z - 1, y, x] + u[z + 1, y, x] + u[z, y - 1, x] + u[z, y + 1, x] + u[z, y, x - 1] + u[z, y, x + 1]
+    elif z < depth and y < height and x < width:
+        around = float32(0)
+        for k, j, i in ((z - 1, y, x), (z + 1, y, x), (z, y - 1, x), (z, y + 1, x), (z, y, x - 1), (z, y, x + 1)):
+            if 0 <= k < depth and 0 <= j < height and 0 <= i < width:
+                around += u[k, j, i]
+    else:
+        return
+    out[z, y, x] = float32(0.4) * u[z, y, x] + float32(0.1) * around
+
+
+@nat.jit
+def inner_stencil(u, out):
+    """It leaves out the boundary, which makes it as fast as a plain kernel gets."""
     x, y, z = cuda.grid(3)
     if 0 < z < u.shape[0] - 1 and 0 < y < u.shape[1] - 1 and 0 < x < u.shape[2] - 1:
         around = u[z - 1, y, x] + u[z + 1, y, x] + u[z, y - 1, x] + u[z, y + 1, x] + u[z, y, x - 1] + u[z, y, x + 1]
         out[z, y, x] = float32(0.4) * u[z, y, x] + float32(0.1) * around
 
 
-def stencil_row(shape):
-    def plain(block, u, out):
-        plain_stencil[tuple(-(-n // each) for n, each in zip(shape[::-1], block, strict=True)), block](u, out)
+def stencil_rows(shape):
+    def launch(kernel, block, u, out):
+        kernel[tuple(-(-n // each) for n, each in zip(shape[::-1], block, strict=True)), block](u, out)
 
-    contenders = {f"plain kernel, blocks of {block}": functools.partial(plain, block) for block in PLAIN_BLOCKS}
-    contenders["ours"] = example("stencil")["step"]
     sets = timing.rotation(lambda: [torch.rand(shape, device="cuda") for _ in range(2)])
     u, out = sets[0]
     padded = torch.nn.functional.pad(u.double(), [1] * 6)
     exact = 0.4 * u + 0.1 * sum(padded.roll(by, axis) for axis in range(3) for by in (-1, 1))[1:-1, 1:-1, 1:-1]
-    for contender in contenders.values():
-        contender(u, out.fill_(torch.nan))
-        timing.check(out[1:-1, 1:-1, 1:-1], exact[1:-1, 1:-1, 1:-1], 1e-6)
-    timing.check(out, exact, 1e-6)  # ours ran last
-    return row("stencil", " x ".join(map(str, shape)), timing.seconds(contenders, sets), 2 * u.nbytes)
+    for work, kernel, edge in [("stencil", plain_stencil, 0), ("stencil, beside no boundary", inner_stencil, 1)]:
+        contenders = {
+            f"plain kernel in blocks of {each}": functools.partial(launch, kernel, each) for each in PLAIN_BLOCKS
+        }
+        contenders["ours"], checked = example("stencil")["step"], (slice(edge, -edge or None),) * 3
+        for contender in contenders.values():
+            contender(u, out.fill_(torch.nan))
+            timing.check(out[checked], exact[checked], 1e-6)
+        yield row(work, " x ".join(map(str, shape)), timing.seconds(contenders, sets), 2 * u.nbytes)
 
 
 @nat.jit
@@ -98,7 +117,8 @@ def row(work, shape, times, nbytes):
 
 
 def rows():
-    yield from map(stencil_row, GRIDS)
+    for shape in GRIDS:
+        yield from stencil_rows(shape)
     yield from map(histogram_row, (0.2, 0.01))
     cases = itertools.product(("softmax", "rms_norm"), (torch.float32, torch.bfloat16), ROW_LENGTHS)
     yield from itertools.starmap(rowwise_row, cases)

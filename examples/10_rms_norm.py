@@ -1,4 +1,4 @@
-"""RMSNorm of each row of a matrix. A row is read once, and stays in the registers of a cluster of blocks."""
+"""RMSNorm of each row of a matrix. A row is read once, and stays in the shared memory of a cluster of blocks."""
 
 import functools
 import math
@@ -7,32 +7,34 @@ import numpy as np
 from numba import cuda
 
 import numba_archtarget as nat
-from numba_archtarget.device import cluster, collectives, fragments
+from numba_archtarget.device import cluster, collectives, fragments, loops, tiles
 
 EPSILON = 1e-6
 
 
 def normalize_rows(x, weight, out, threads: nat.Constant, width: nat.Constant):
-    row, start, vector = cluster.index()[0], cluster.rank() * width, 128 // x.dtype.bitwidth  # 16 B at a time
-    values = fragments.load(x[row], width, start, layout=fragments.striped_layout(threads, vector))
+    row, start, held = cluster.index()[0], cluster.rank() * width, tiles.allocate(width, x.dtype)
+    layout = fragments.striped_layout(threads, 128 // x.dtype.bitwidth)  # 16 B at a time
+    values = fragments.load(x[row], width, start, layout=layout)
+    held[:] = values  # which frees the registers. Each thread reads back only its own elements, so it takes no barrier.
     total = collectives.reduce((values**2).sum(), "sum", scope="blocks")
     scale = 1 / math.sqrt(total / x.shape[1] + EPSILON)
-    span = 2 * threads * vector  # the weights come a part at a time, since all of them would fill the registers
-    for part in nat.static_range(width // span):
-        factors = fragments.load(weight, span, start + part * span, layout=values.layout)
-        (values[part * span : (part + 1) * span] * scale * factors).store(out[row], start + part * span)
+    for half in loops.dynamic_range(2):
+        at = half * (width // 2)
+        factors = fragments.load(weight, width // 2, start + at, layout=layout)
+        (fragments.load(held[at : at + width // 2], layout=layout) * scale * factors).store(out[row], start + at)
 
 
 @functools.cache
 def kernel_for(threads, blocks):
-    return nat.jit(normalize_rows, target="sm_90a", threads=threads, cluster=blocks, default_bits=32)
+    return nat.jit(normalize_rows, target="sm_90a", threads=threads, cluster=blocks, default_bits=32, fastmath=True)
 
 
 def rms_norm(x, weight, out):
     """Rows have up to 262,144 elements, which 16 blocks hold."""
     rows, columns = x.shape
-    threads, width = (128, 4096) if columns <= 4096 else (256, 8192) if columns <= 8192 else (256, 16384)
-    blocks = -(-columns // width)
+    width = 4096 if columns <= 4096 else 8192 if columns <= 16 * 8192 else 16384  # of one block's part
+    blocks, threads = -(-columns // width), width * x.dtype.itemsize // 128
     kernel_for(threads, blocks)[rows * blocks, threads](x, weight, out, threads, width)
 
 

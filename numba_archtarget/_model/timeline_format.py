@@ -1,7 +1,8 @@
 """What a kernel with `profile=True` records, as the compiler writes it and the runtime reads it.
 
 Each warp of the first `BLOCKS` blocks has room for `CAPACITY` records. A record is four uint32: the index of its site,
-the SM's clock at its start and at its end, and for a warp's first and last record the GPU's timer in nanoseconds.
+the GPU's timer in nanoseconds if it is a warp's first or last, its length in cycles, and the complement of the SM's
+clock at its end. A clock that was stored as it is would make its next reading wait for the store.
 """
 
 from typing import NamedTuple

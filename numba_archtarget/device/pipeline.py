@@ -256,8 +256,9 @@ def _release(ring: Value, stage: Value | None = None) -> Steps:
         slot = named
     lane = code.special("laneid")
     proxies.before_release(ring)
-    emit(code, "bar.warp.sync -1;")  # one lane speaks for the reads of all
-    mbarrier.signal(_empty(ring, slot), "arrive", rank=lane % blocks if blocks > 1 else None, when=lane < blocks)
+    with code.timed("Ring.release"):
+        emit(code, "bar.warp.sync -1;")  # one lane speaks for the reads of all
+        mbarrier.signal(_empty(ring, slot), "arrive", rank=lane % blocks if blocks > 1 else None, when=lane < blocks)
     return None
 
 

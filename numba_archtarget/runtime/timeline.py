@@ -84,11 +84,12 @@ def _tracks(function: Function, sites: Sequence[Site]) -> Iterator[_Track]:
 
 
 def _track(block: int, name: str, warp: int, records: np.ndarray, sites: Sequence[Site]) -> _Track:
+    indices, timers, lengths, complements = records.T
     # The clock has 32 bits, so only the differences of neighbours mean something.
-    ends = np.cumsum(np.diff(records[:, 2], prepend=records[0, 2]), dtype=np.int64).tolist()
+    ends = np.cumsum(np.diff(~complements, prepend=~complements[0]), dtype=np.int64).tolist()
     spans: list[_Span] = []
     begun: defaultdict[str, list[tuple[Site, int]]] = defaultdict(list)
-    for index, end, cycles in zip(records[:, 0].tolist(), ends, (records[:, 2] - records[:, 1]).tolist(), strict=True):
+    for index, end, cycles in zip(indices.tolist(), ends, lengths.tolist(), strict=True):
         site = sites[index]
         if site.kind == "span":
             spans.append(_Span(site, end - cycles, cycles))
@@ -98,7 +99,7 @@ def _track(block: int, name: str, warp: int, records: np.ndarray, sites: Sequenc
             site, start = begun[site.name].pop()
             spans.append(_Span(site, start, end - start))
     spans += [_Span(site, start, ends[-1] - start) for unended in begun.values() for site, start in unended]
-    first, last = map(int, records[[0, -1], 3])
+    first, last = map(int, timers[[0, -1]])
     return _Track(block, name, warp, first, (last - first) % 2**32, ends[-1], spans, len(records) == CAPACITY)
 
 

@@ -29,7 +29,7 @@ PUBLIC_MODULES = {
 }
 # Numba's guide to extensions uses `_getvalue`, and a value states its own type in `_numba_type_`.
 PROTOCOLS = {"_getvalue", "_numba_type_"}
-NOT_NUMBAS = {"_make", "_replace", "_cdefsources", "_data"}  # those of named tuples, cffi and os.environ
+NOT_NUMBAS = {"_make", "_replace", "_field_defaults", "_cdefsources", "_data"}  # of named tuples, cffi and os.environ
 UNDERSCORED = re.compile(r"_[A-Za-z]\w*")
 
 

@@ -53,7 +53,7 @@ class Paths:
 
     def __init__(self, parameters, stream, constants=(), as_numba_cuda=False):
         self.as_numba_cuda = as_numba_cuda
-        compiled = SimpleNamespace(name="kernel", parameters=tuple(parameters), needs=LaunchNeeds())
+        compiled = SimpleNamespace(name="kernel", parameters=tuple(parameters), needs=LaunchNeeds(), _reports=False)
         compiled.map_uses = MapUses(stored=(0,))
         self.program, self.stream, self.constants, self.paths = Program(compiled), stream, frozenset(constants), []
         self.function = type("Function", (), {"context": 1, "device": SimpleNamespace(index=0)})()
