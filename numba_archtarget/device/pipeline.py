@@ -174,7 +174,7 @@ def _acquire(ring: Value, nbytes: Operand = None) -> Steps:
 def _load(ring: Value, *sources: Value, multicast: Constant = None, cache: Constant = None) -> Steps:
     """Acquires the next stage, and starts a TMA load of each of its tiles from a pair of a tensor map and an origin.
 
-    For a tile that is described as a `.T`, the origin too is that in the transposed array. `multicast` has a boolean
+    For a tile of the order "F", the origin too is that in the transposed array. `multicast` has a boolean
     for each tile: where it is true, each block of the cluster loads its share of the stored rows for all of them.
     """
     kind = ring.type

@@ -146,9 +146,15 @@ def like(source: Operand, fences: Constant[bool] = True) -> Steps:
 
 
 @instruction()
-def layout(shape: Constant, dtype: Constant, swizzle: Constant[int] = 0) -> Steps:
-    """Describes a tile without allocating it, for `pipeline.ring` and `Tile.reinterpret`."""
-    kind = TileLayout(_described("tiles.layout", shape, dtype, swizzle))
+def layout(shape: Constant, dtype: Constant, swizzle: Constant[int] = 0, order: Constant[str] = "C") -> Steps:
+    """Describes a tile without allocating it, for `pipeline.ring` and `Tile.reinterpret`.
+
+    With the `order` "F", a 2-D tile is stored by columns, so it is the `.T` of one that is stored by rows.
+    """
+    if order != "C" and (order != "F" or not isinstance(shape, tuple) or len(shape) != 2):
+        raise CompileError(f'tiles.layout takes the order "C", or "F" for two axes, not {order!r} for {shape}.')
+    stored = _described("tiles.layout", shape[::-1] if order == "F" else shape, dtype, swizzle)
+    kind = TileLayout(stored.T if order == "F" else stored)
     code = yield kind
     return code.make(kind)
 
@@ -351,15 +357,6 @@ def _transposed(tile: Value) -> Steps:
     """A view of the same memory, with rows and columns swapped."""
     yield Tile(matrix_layout(tile).T)
     return transposed(tile)
-
-
-@attribute(TileLayout, name="T")
-def _transposed_layout(described: Value) -> Steps:
-    """The description of the `.T` of such a tile. A ring's stage then holds that view."""
-    if described.type.ndim != 2:
-        raise CompileError(f"Only a 2-D tile has a transpose, not a {described.type.layout}.")
-    code = yield TileLayout(described.type.layout.T)
-    return code.make(TileLayout(described.type.layout.T))
 
 
 def part(tile: Value, axis: int, start: Value, count: int) -> Steps:

@@ -44,7 +44,7 @@ def multiply(
 ) -> None:
     """`a` is (M, K), and `b` is (groups, N, K) if it is `k_major`, else (groups, K, N). `maps` is the workspace."""
     (m, n, k), (columns, stages, blocks) = sizes, config
-    b_tile = tiles.layout((columns, DEPTH), b.dtype, 128).T if k_major else tiles.layout((DEPTH, columns), b.dtype, 128)
+    b_tile = tiles.layout((DEPTH, columns), b.dtype, 128, "F" if k_major else "C")
     ring = pipeline.ring(stages, tiles.layout((ROWS, DEPTH), a.dtype, 128), b_tile, consumers=CONSUMERS, cluster=blocks)
     staging, drafts = (
         tiles.allocate((CONSUMERS, STRIP, 128), out.dtype, 128),

@@ -79,14 +79,8 @@ def gemm(
     batches, m, n, band, first_step, steps, a_batched, b_batched = problem
     rows, columns, depth, splits = config.rows, config.columns, config.depth, config.splits
     # However the operands are stored, a stage shows them as (M, K) and (K, N).
-    a_tile = (
-        tiles.layout((rows, depth), a.dtype, 128) if form.a_k_major else tiles.layout((depth, rows), a.dtype, 128).T
-    )
-    b_tile = (
-        tiles.layout((columns, depth), b.dtype, 128).T
-        if form.b_k_major
-        else tiles.layout((depth, columns), b.dtype, 128)
-    )
+    a_tile = tiles.layout((rows, depth), a.dtype, 128, "C" if form.a_k_major else "F")
+    b_tile = tiles.layout((depth, columns), b.dtype, 128, "F" if form.b_k_major else "C")
     ring = pipeline.ring(config.stages, a_tile, b_tile, consumers=config.team, cluster=config.sharers, sync=splits == 1)
     staging = tiles.allocate((config.consumers, 64, config.slots * c.box[2]), c.dtype, c.swizzle or 16)
     if splits > 1:
@@ -112,10 +106,11 @@ def gemm(
         return
 
     # Ping-pong consumers take whole tiles in turn, so one stores while the other multiplies. Others share each tile.
-    order, below = pipeline.ping_pong(role, config.turns), 0 if config.turns else role.index * config.consumer_rows
+    order = pipeline.ping_pong(role, config.turns)
+    below = 0 if config.turns else role.index * config.consumer_rows  # where this consumer's rows start in a tile
     if config.turns:
         work = work._replace(turn=role.index, turns=2)
-        ring.skip(role.index * steps)
+        ring.skip(role.index * steps)  # here and below, the stages of the other consumer's tile
     acc = wgmma.accumulator(config.consumer_rows, columns)
     output = epilogue.output(c, acc, staging[role.index], config.defers)
     griddepcontrol.wait()
