@@ -22,6 +22,23 @@ class Point(NamedTuple):
     def moved(self, by, scale=1):
         return Point(self.x + by.x * scale, self.y + by.y * scale)
 
+    @classmethod
+    def diagonal(cls, length):
+        return cls(length, length)
+
+    @staticmethod
+    def doubled(number):
+        return 2 * number
+
+    def __add__(self, other):
+        return self.moved(other)
+
+    def __rmul__(self, factor):
+        return Point(factor * self.x, factor * self.y)
+
+    def __lt__(self, other):
+        return self.squared < other.squared
+
     def scaled(self):
         return self.x * SCALE
 
@@ -52,11 +69,13 @@ def test_methods_and_properties_mean_what_they_do_in_python():
         for _ in range(3):
             here = here.moved(start, scale=2).moved(Point(1, 0))
         out[0], out[1] = here.squared, here._replace(y=1).squared
+        here += 2 * Point.diagonal(here.doubled(1))
+        out[2], out[3] = here.y, Point(0, 3) < Point(1, 0)
 
-    results = np.zeros((2, 2))
+    results = np.zeros((2, 4))
     nat.jit(walk)[1, 1](Point(0.5, 2.0), results[0])
     walk(Point(0.5, 2.0), results[1])
-    assert results.tolist() == [[180, 37]] * 2
+    assert results.tolist() == [[180, 37, 16, 0]] * 2
 
 
 @pytest.mark.gpu

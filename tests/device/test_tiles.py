@@ -97,7 +97,7 @@ def test_slices_and_fill_mean_what_they_do_for_arrays(swizzle):
     def change(tile, at):
         tile[:] = 1
         tile[1, 3:-2] = 2
-        tile[0, at : at + 3, 17:20].fill(3)
+        tile[0, at // 1 : at // 1 + 3, 17:20].fill(3)
         tile[at - 1].T[16 * at : 16 * at + 16][2:5, -1:] = len(tile[0, 2:])
         tile[1, 9][4] = tile[..., 1:, :].size
 

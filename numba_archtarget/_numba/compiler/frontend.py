@@ -20,7 +20,7 @@ from ..constants import attempts, default_bits, folding
 from ..dispatch.overloads import BaseOverload
 from ..replacing import replaced
 from ..settings import import_array_support
-from . import fixes, overrides, refusals, structs
+from . import fixes, overrides, refusals, struct_loops, structs  # noqa: F401  (`struct_loops` registers itself)
 
 _internal_functions: defaultdict[Variant, dict] = defaultdict(dict)
 

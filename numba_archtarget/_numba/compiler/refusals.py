@@ -21,7 +21,8 @@ def _propagate(inferer: Any, raise_errors: bool = True) -> Any:
         return _numba_propagate(inferer, raise_errors)
     except TYPING_ERRORS as error:
         kinds = (part for variable in inferer.typevars.values() if variable.defined for part in parts(variable.type))
-        if any(isinstance(kind, Refusing) for kind in kinds):
+        # Where one of Numba's own functions fails, the user's call of it is what needs explaining.
+        if any(isinstance(kind, Refusing) for kind in kinds) and not str(inferer.func_id.modname).startswith("numba."):
             _explain(inferer, error)
         raise
 

@@ -1,7 +1,7 @@
-"""Named tuples as structs: their methods and properties, `_replace`, and `for` over one that defines `__next__`."""
+"""Named tuples as structs: their methods, properties and operators, and `_replace`."""
 
-import functools
 import inspect
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,34 +9,37 @@ from numba.cuda import cgutils, types
 from numba.cuda.core.base import BaseContext
 from numba.cuda.descriptor import cuda_target
 from numba.cuda.dispatcher import CUDADispatcher
-from numba.cuda.extending import core_models, lower_builtin, lower_cast, register_model
+from numba.cuda.extending import lower_cast, register_model
 from numba.cuda.target import CUDATypingContext
-from numba.cuda.typing.templates import Signature
+from numba.cuda.typing.templates import AbstractTemplate, Signature, infer_global
 
+from ..._model.compile_context import current_compile
 from ...errors import CompileError, listing
 from ..constants.default_bits import narrowed_function
 from ..types import ConstantType
-from . import calls, loop_hints, overrides
+from . import calls, overrides
 
 _numba_attribute_type, _numba_get_attribute = CUDATypingContext.resolve_getattr, BaseContext.get_getattr
-_MAX_WIDENINGS = 8  # of an iterator's type. Numbers settle sooner, so more means that it nests without end.
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift neg invert lt le gt ge eq ne"
 
 
-def _defined(kind: types.Type, name: str) -> Any:
-    """The user's method or property of this name, if the type is a struct that has one."""
-    if not isinstance(kind, types.BaseNamedTuple) or name in kind.fields:
+def defined(kind: types.Type, name: str) -> Any:
+    """The user's method or property of this name, if the type is a struct, or the class of one, that has it."""
+    if not isinstance(kind, types.BaseNamedTuple | types.NamedTupleClass):
         return None
     member = inspect.getattr_static(kind.instance_class, name, None)
-    is_users = inspect.isfunction(member) and member.__globals__["__name__"] != "collections"
-    return member if is_users or isinstance(member, property | CUDADispatcher) else None
+    function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+    is_users = inspect.isfunction(function) and function.__globals__["__name__"] != "collections"
+    is_bound = isinstance(kind, types.BaseNamedTuple) or isinstance(member, classmethod | staticmethod)
+    return member if is_bound and (is_users or isinstance(function, CUDADispatcher)) else None
 
 
-def _callee(member: Any) -> types.Type:
+def callee_of(member: Any) -> types.Type:
     """The type of a method, or of a property's getter, as a device function whose first argument is the struct.
 
     One that is not decorated as such has its caller's `default_bits`.
     """
-    function = member.fget if isinstance(member, property) else member
+    function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
     if not isinstance(function, CUDADispatcher):
         bits = 32 if narrowed_function.get() else None
         made = vars(function).setdefault("_device_functions", {})
@@ -50,7 +53,7 @@ def _callee(member: Any) -> types.Type:
 class BoundMethod(types.Callable):
     """A method together with its struct, which is all that its values hold."""
 
-    def __init__(self, receiver: types.BaseNamedTuple, callee: Any) -> None:
+    def __init__(self, receiver: Any, callee: Any) -> None:
         self.receiver, self.callee = receiver, callee
         super().__init__(f"method of {receiver}")
 
@@ -133,110 +136,90 @@ def unified(context: Any, first: types.Type, second: types.Type) -> types.Type |
 
 
 def _attribute_type(context: Any, kind: types.Type, name: str) -> types.Type | None:
-    member = None if name.startswith("__") else _defined(kind, name)
+    member = None if name.startswith("__") else defined(kind, name)
     if isinstance(member, property):
-        return calls.result_type(_callee(member), [kind])
+        return calls.result_type(callee_of(member), [kind])
+    if isinstance(member, staticmethod):
+        return callee_of(member)
     if member:
-        return BoundMethod(kind, _callee(member))
+        receiver = types.NamedTupleClass(kind.instance_class) if isinstance(member, classmethod) else kind
+        return BoundMethod(receiver, callee_of(member))
+    if isinstance(kind, types.BaseNamedTuple) and name in kind.fields:
+        return kind[kind.fields.index(name)]  # Numba would take a field `index` for the method of tuples
     if name == "_replace" and isinstance(kind, types.BaseNamedTuple):
         return _Replace(kind, None)
     return _numba_attribute_type(context, kind, name)
 
 
 def _get_attribute(context: Any, kind: types.Type, name: str) -> Any:
-    member = _defined(kind, name)
+    member = defined(kind, name)
     if isinstance(member, property):
-        return lambda context, builder, kind, value, name: calls.lowered(context, builder, _callee(member), [kind])[1](
-            [value]
-        )
+        return lambda context, builder, kind, value, name: calls.lowered(context, builder, callee_of(member), [kind])[
+            1
+        ]([value])
+    if isinstance(member, classmethod | staticmethod):
+        return None  # such a value takes no storage
     if member or (name == "_replace" and isinstance(kind, types.BaseNamedTuple)):
         return lambda context, builder, kind, value, name: _made(
             context, builder, kind, [*zip(cgutils.unpack_tuple(builder, value), kind, strict=True)]
         )
+    if isinstance(kind, types.BaseNamedTuple) and name == "index" and name in kind.fields:
+        return _numba_get_attribute(context, kind, "")  # the one that reads any field
     return _numba_get_attribute(context, kind, name)
 
 
-class _Iterator(types.SimpleIteratorType):
-    """It points to the struct that gives the next item."""
+def _define_operator(function: Any) -> None:
+    name = function.__name__.rstrip("_")
+    in_place = [getattr(operator, f"i{name}")] if hasattr(operator, f"i{name}") else []
 
-    def __init__(self, state: types.BaseNamedTuple, callee: types.Type, item: types.Type) -> None:
-        self.state, self.callee = state, callee
-        super().__init__(f"iter({state})", item)
-
-    @property
-    def key(self) -> Any:
-        return self.state, self.callee
-
-    def unify(self, context: Any, other: types.Type) -> types.Type | None:
-        state = isinstance(other, _Iterator) and unified(context, self.state, other.state)
-        start = state and _iterate([state], {})
-        return start.return_type if start else None
-
-
-register_model(_Iterator)(lambda manager, kind: core_models.PrimitiveModel(manager, kind, _pointer(manager, kind)))
-
-
-def _pointer(manager: Any, kind: _Iterator) -> Any:
-    return manager.lookup(kind.state).get_value_type().as_pointer()
-
-
-def _iterate(args: Sequence[types.Type], kws: Any) -> Signature | None:
-    start = state = args[0]
-    if not (member := _defined(start, "__next__")):
+    def generic(template: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
+        for spelled, order in ((f"__{name}__", 1), (f"__r{name}__", -1)):
+            if current_compile.get() and args and (member := defined(args[::order][0], spelled)):
+                return _operated(callee_of(member), args, order)
         return None
-    callee, following = _callee(member), None
-    for _ in range(_MAX_WIDENINGS):
-        step: Any = calls.result_type(callee, [state])
-        if isinstance(step, types.BaseAnonymousTuple) and len(step) == 3 and isinstance(step[0], types.Boolean):
-            following = unified(cuda_target.typing_context, state, step[2])
-        if following in (None, state):
-            break
-        state, following = following, None
-    if following is None:
-        raise CompileError(
-            f"{start.instance_class.__name__}.__next__ returns whether there is an item, the item, and the struct that "
-            f"gives the items after it, but here it returns {step} for {state}."
-        )
 
-    def lower(context: Any, builder: Any, argtypes: Any, values: Sequence[Any]) -> Any:
-        return cgutils.alloca_once_value(builder, context.cast(builder, values[0], start, state))
-
-    return overrides.inlined(_Iterator(state, callee, types.unliteral(step[1])), args, {}, lower)
+    for each in (function, *in_place):
+        members = {
+            "key": each,
+            "generic": generic,
+            "__module__": __name__,
+            "metadata": {"target": "cuda"},
+        }  # ahead of Numba's for tuples
+        infer_global(each, types.Function(type("StructOperator", (AbstractTemplate,), members)))
 
 
-def _iterate_within(function: Any, args: Sequence[types.Type], kws: Any) -> Signature | None:
-    """`enumerate` and `zip` would go through the fields."""
-    starts = [_iterate([kind], {}) for kind in args]
-    if kws or not any(starts):
-        return None
-    iterables = [start.return_type if start else kind for start, kind in zip(starts, args, strict=True)]
+def _operated(callee: types.Type, args: Sequence[types.Type], order: int) -> Signature | None:
+    def lower(context: Any, builder: Any, argtypes: Sequence[types.Type], values: Sequence[Any]) -> Any:
+        return calls.lowered(context, builder, callee, argtypes[::order])[1](values[::order])
 
-    def lower(context: Any, builder: Any, argtypes: Any, values: Sequence[Any]) -> Any:
-        given = [
-            context.get_function("getiter", start)(builder, [value]) if start else value
-            for start, value in zip(starts, values, strict=True)
-        ]
-        return calls.lowered(context, builder, function, iterables)[1](given)
-
-    result = calls.result_type(function, iterables)
+    result = calls.result_type(callee, args[::order])
     return result and overrides.inlined(result, args, {}, lower)
 
 
-overrides.register("getiter", types.BaseNamedTuple, _iterate)
-for _function in (enumerate, zip):
-    overrides.register(_function, types.BaseNamedTuple, functools.partial(_iterate_within, _function))
-
-
-@lower_builtin("iternext", _Iterator)
-def _next(context: Any, builder: Any, signature: Signature, args: Sequence[Any]) -> Any:
-    kind = signature.args[0]
-    loop_hints.request(builder, 1, False, lambda copies: None)
-    step, call = calls.lowered(context, builder, kind.callee, [kind.state])
-    returned = cgutils.unpack_tuple(builder, call([builder.load(args[0])]))
-    wanted = types.boolean, kind.yield_type, kind.state
-    more, item, following = (context.cast(builder, *each) for each in zip(returned, step, wanted, strict=True))
-    builder.store(following, args[0])
-    return cgutils.make_anonymous_struct(builder, [item, more])
+for _name in [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "matmul",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+    "neg",
+    "invert",
+    "lt",
+    "le",
+    "gt",
+    "ge",
+    "eq",
+    "ne",
+]:
+    _define_operator(getattr(operator, f"__{_name}__"))
 
 
 REPLACEMENTS = [(CUDATypingContext, "resolve_getattr", _attribute_type), (BaseContext, "get_getattr", _get_attribute)]

@@ -83,6 +83,8 @@ def constant_of(kind: types.Type) -> Any:
         return kind.value
     if isinstance(kind, types.NumberClass | types.TypeRef):
         return kind.instance_type
+    if isinstance(kind, types.NamedTupleClass):
+        return kind.instance_class
     if isinstance(kind, types.DType):
         return kind.dtype
     if isinstance(kind, types.BaseAnonymousTuple):

@@ -1,5 +1,6 @@
 """What the folding pass does to statements besides computing them: it puts constants where typing can see them."""
 
+import dataclasses
 import dis
 from collections.abc import Callable
 from itertools import zip_longest
@@ -83,6 +84,8 @@ class Rewriter(Folder):
             self._pass_constants(call, callee.py_func, 0)
         elif isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields") and not call.vararg:
             self._fill_struct(call, callee)
+        elif isinstance(callee, type) and dataclasses.is_dataclass(callee) and self._is_opaque(callee):
+            self.types.at(call.loc, lambda: _refuse_dataclass(callee))
         elif callee is UNKNOWN and getattr(self._sources.get(call.func.name), "op", None) == "getattr":
             values = map(self.value, (*call.args, *dict(call.kws).values()))
             if any(value is not UNKNOWN and not is_literal(value) for value in values):
@@ -192,6 +195,13 @@ class Rewriter(Folder):
 def _lines_of(code: Any) -> set[tuple[str, int]]:
     inner = (line for each in code.co_consts if isinstance(each, type(code)) for line in _lines_of(each))
     return {*((code.co_filename, line) for *_, line in code.co_lines()), *inner}
+
+
+def _refuse_dataclass(kind: type) -> None:
+    raise CompileError(
+        f"A kernel cannot make the dataclass {kind.__name__}. Derive it from typing.NamedTuple instead, which keeps "
+        "its fields, methods and properties."
+    )
 
 
 def _refuse_field(struct: type, name: str) -> None:

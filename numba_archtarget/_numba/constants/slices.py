@@ -11,6 +11,9 @@ from typing import Any
 
 from numba.cuda.core import ir
 
+from .constant_types import UNKNOWN, DeviceAPI
+from .evaluation import is_literal
+
 # A slice becomes the tuple (TAG, start, stop, step, stop - start or None, what the start is a multiple of).
 TAG = "slice"
 _ONE = ""  # the term of a sum that has no variable
@@ -35,7 +38,20 @@ def as_sum(variable: Any, definition: Callable[[Any], Any], value: Callable[[Any
             for factor, other in ((left, right), (right, left)):
                 if function is operator.mul and factor.keys() == {_ONE}:
                     return _combined({}, other, factor[_ONE])
-        return {variable.name: 1}
+        return {spelled(variable, depth): 1}
+
+    def spelled(variable: Any, depth: int) -> str:
+        """The same for two copies of an expression such as `role.index` or `cluster.rank()` on one line."""
+        known, source = value(variable), definition(variable)
+        if known is not UNKNOWN:
+            return repr(known) if is_literal(known) else f"<{id(known)}>"
+        op = getattr(source, "op", None)
+        is_question = op == "call" and isinstance(value(source.func), DeviceAPI) and not source.list_vars()[1:]
+        if not depth or not (is_question or op in ("getattr", "binop")):
+            return variable.name
+        operands = [source.lhs, source.rhs] if op == "binop" else source.list_vars()
+        what = source.attr if op == "getattr" else source.fn if op == "binop" else op
+        return f"{source.loc.line}:{what}{[spelled(each, depth - 1) for each in operands]}"
 
     return expanded(variable, 6)  # which bounds the work for chains such as `x = x + x`
 

@@ -29,6 +29,7 @@ from ..._frontend import kernel_state
 from ..._numba.compiler import overrides
 from ..._numba.constants import constant_types
 from ..._numba.constants.constant_types import UNKNOWN, constant_of, type_of_constant
+from ..._numba.types import numba_type
 from ...errors import CompileError, Error, listing
 from .code import Code, Value
 from .documentation import MEMBERS, Member, as_called, is_constant
@@ -137,7 +138,8 @@ def _argument(code: Code, parameter: inspect.Parameter, given: Any) -> Any:
 
 
 def _constant(code: Code, parameter: inspect.Parameter, kind: types.Type) -> Any:
-    value = constant_of(kind)
+    is_pythons_type = parameter.name == "dtype" and getattr(kind, "typing_key", None) in (bool, int, float)
+    value = numba_type(kind.typing_key) if is_pythons_type else constant_of(kind)
     if value is UNKNOWN:
         raise CompileError(
             f"{code.name} needs `{parameter.name}` at compile time, but this {types.unliteral(kind)} is "

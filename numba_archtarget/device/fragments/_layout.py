@@ -122,7 +122,7 @@ _PAIRS = (Digit(2), QUAD)
 _QUADS, _WARPS = Digit(8, 2), Digit(4, LANE_BITS)
 
 MMA = Layout("mma.sync", WARP, (_QUADS,), _PAIRS)
-WGMMA = Layout("warp_rows=16", WARPGROUP, (_QUADS, Digit(2), _WARPS), _PAIRS)
+WGMMA = Layout("wgmma", WARPGROUP, (_QUADS, Digit(2), _WARPS), _PAIRS)
 TENSOR_MEMORY = Layout("warp_rows=32", WARPGROUP, (_QUADS, Digit(4), _WARPS), _PAIRS)
 BY_WARP_ROWS = {16: WGMMA, 32: TENSOR_MEMORY}
 

@@ -51,6 +51,13 @@ class Distributed(DeviceType, Sliceable):
         **dict.fromkeys(("int", "float", "item"), _ONE),
         **dict.fromkeys(("var", "std"), _SPREAD),
         **dict.fromkeys(("sort", "argsort", "median", "partition"), "The nearest are `x.argmin` and `x.argmax`."),
+        **dict.fromkeys(
+            ("nanmax", "nanmin", "nansum", "nan_to_num"), "Replace NaNs with `np.where(np.isnan(x), 0, x)`."
+        ),
+        **dict.fromkeys(("tril", "triu"), "Compare `fragments.row_indices` with `column_indices` in `np.where`."),
+        **dict.fromkeys(("reduce", "accumulate"), "Use `x.reduce(function, axis)` or `x.accumulate(function, axis)`."),
+        "at": "Use `fragments.atomic_add(array, indices, x)`.",
+        "take": "Write `array[indices]`.",
         "cast": "Convert it with `x.astype(dtype)`.",
         "setitem": f"A fragment is never changed in part: make a new one with `np.where`. {_STORE}",
         "getitem": "For elements that fragments of indices pick, store it to a tile and use `tile[rows, columns]`.",
