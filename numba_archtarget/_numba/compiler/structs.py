@@ -153,16 +153,16 @@ def _attribute_type(context: Any, kind: types.Type, name: str) -> types.Type | N
 
 def _get_attribute(context: Any, kind: types.Type, name: str) -> Any:
     member = defined(kind, name)
-    if isinstance(member, property):
-        return lambda context, builder, kind, value, name: calls.lowered(context, builder, callee_of(member), [kind])[
-            1
-        ]([value])
+
+    def read(context: Any, builder: Any, kind: Any, value: Any, name: str) -> Any:
+        if isinstance(member, property):
+            return calls.lowered(context, builder, callee_of(member), [kind])[1]([value])
+        return _made(context, builder, kind, [*zip(cgutils.unpack_tuple(builder, value), kind, strict=True)])
+
     if isinstance(member, classmethod | staticmethod):
         return None  # such a value takes no storage
     if member or (name == "_replace" and isinstance(kind, types.BaseNamedTuple)):
-        return lambda context, builder, kind, value, name: _made(
-            context, builder, kind, [*zip(cgutils.unpack_tuple(builder, value), kind, strict=True)]
-        )
+        return read
     if isinstance(kind, types.BaseNamedTuple) and name == "index" and name in kind.fields:
         return _numba_get_attribute(context, kind, "")  # the one that reads any field
     return _numba_get_attribute(context, kind, name)
@@ -178,14 +178,10 @@ def _define_operator(function: Any) -> None:
                 return _operated(callee_of(member), args, order)
         return None
 
+    # The target puts it ahead of Numba's own templates for tuples.
+    members = {"generic": generic, "metadata": {"target": "cuda"}, "__module__": __name__}
     for each in (function, *in_place):
-        members = {
-            "key": each,
-            "generic": generic,
-            "__module__": __name__,
-            "metadata": {"target": "cuda"},
-        }  # ahead of Numba's for tuples
-        infer_global(each, types.Function(type("StructOperator", (AbstractTemplate,), members)))
+        infer_global(each, types.Function(type("StructOperator", (AbstractTemplate,), {"key": each, **members})))
 
 
 def _operated(callee: types.Type, args: Sequence[types.Type], order: int) -> Signature | None:
@@ -196,29 +192,7 @@ def _operated(callee: types.Type, args: Sequence[types.Type], order: int) -> Sig
     return result and overrides.inlined(result, args, {}, lower)
 
 
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "matmul",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-    "neg",
-    "invert",
-    "lt",
-    "le",
-    "gt",
-    "ge",
-    "eq",
-    "ne",
-]:
+for _name in _OPERATORS.split():
     _define_operator(getattr(operator, f"__{_name}__"))
 
 
