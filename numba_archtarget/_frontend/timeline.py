@@ -21,9 +21,8 @@ _WARP = f"""mov.u32 a, %tid.z; mov.u32 b, %ntid.y; mov.u32 warp, %tid.y; mad.lo.
     mov.u32 b, %ctaid.y; or.b32 a, a, b; mov.u32 b, %ctaid.z; or.b32 a, a, b; setp.eq.u32 p, a, 0;
     mov.u32 a, %ctaid.x; setp.lt.and.u32 p, a, {BLOCKS}, p; mad.lo.u32 warp, a, {WARPS}, warp;
     mov.u32 timer, %globaltimer_lo;"""
-# A store waits for the warp's MMAs to be issued. The first half of a record takes that wait, inside the span.
-_APPEND = f"""@p st.global.v2.u32 [nat_record], {{$0, timer}}; mov.u32 now, %clock; sub.u32 a, now, $1; not.b32 b, now;
-    @p st.global.v2.u32 [nat_record+8], {{a, b}};
+_APPEND = f"""mov.u32 now, %clock; sub.u32 a, now, $1; not.b32 b, now;
+    @p st.global.v4.u32 [nat_record], {{$0, timer, a, b}};
     @p add.u64 nat_record, nat_record, {4 * RECORD_WORDS}; @p sub.u32 nat_room, nat_room, 1;"""
 _STEPS = {
     "entry": f"""{_WARP} mad.wide.u32 nat_record, warp, {4 * RECORD_WORDS * CAPACITY}, $2;
