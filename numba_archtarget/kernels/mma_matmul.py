@@ -48,8 +48,8 @@ def fetch(ring: Any, stage: int, source: Any, start: int, step: int, k_major: bo
     top, left = (start, step * DEPTH) if k_major else (step * DEPTH, start)
     row, column = cuda.threadIdx.x // (columns // 8), cuda.threadIdx.x % (columns // 8) * 8
     address = memory.address(source, (0, 0)) + uint64((top + row) * source.strides[0] + 2 * int64(left + column))
-    # These fit 32 bits once they are clamped, and then each copy costs one comparison.
-    valid, rows_left = int32(min(max(2 * (source.shape[1] - left - column), 0), 16)), int32(source.shape[0]) - top - row
+    # In 32 bits, each copy costs one comparison.
+    valid, rows_left = 2 * min(max(int32(source.shape[1]) - left - column, 0), 8), int32(source.shape[0]) - top - row
     for below in static_range(0, rows, threads // (columns // 8)):
         # Eight rows down the swizzle is the same, so those go into the offset and cost no register.
         to = memory.shared_address(ring, (0, row + below % 8, column))
