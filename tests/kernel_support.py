@@ -28,17 +28,17 @@ def numpy_type(name):
 def download(array, dtype):
     """numba-cuda copies neither narrow floats nor padded rows."""
     view = nat.ArrayView.of(array)
-    span = np.empty(view.itemsize + np.dot(np.subtract(view.shape, 1), view.strides), np.uint8)
+    span = np.empty(view.itemsize + int(np.dot(np.subtract(view.shape, 1), view.strides)), np.uint8)
     assert not cu.cuMemcpyDtoH(span.ctypes.data, view.address, span.size)[0]
     return np.ndarray(view.shape, dtype, span, strides=view.strides)
 
 
-def written(run, shape, dtype, order=None):
+def written(run, shape, dtype, order=None, takes_any_rows=False):
     """What `run(out)` gives, the same twice over, and among poison. Rows that TMA would overrun get a new array."""
     results = []
     for _ in range(sized(real=2, simulated=1)):
         out = Framed(np.full(shape, poison_of(dtype)), order)
-        if shape[order[-1] if order else -1] * dtype.itemsize % 16:
+        if not takes_any_rows and shape[order[-1] if order else -1] * dtype.itemsize % 16:
             with pytest.raises(nat.kernels.OperandError, match="would overwrite what follows"):
                 run(out.view)
             results.append(download(run(None), dtype))

@@ -1,21 +1,15 @@
-"""`matmul`: checks its arguments, and plans the launches once for each layout of them."""
+"""`matmul`, which plans its launches once for each layout of its arguments."""
 
-import numbers
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import numba_archtarget as nat
 
-from . import mma_plan, operands, wgmma_plan
-from .gemm_layout import canonicalize
-from .operands import HALVES, OperandError
+from . import gemm_arguments, mma_plan, operands, staging, wgmma_plan
+from .gemm_layout import GemmLayout, canonicalize
+from .operands import ALIGNMENT
 
-FP8 = ("float8_e4m3", "float8_e5m2")
-_RESULTS = (*HALVES, "float32")
-_RANKS = range(2, 9)
 _LAYOUTS_KEPT = 1024
 _NO_SCALES: tuple[Any, ...] = None, None, None
 _peek = nat.ArrayView.peek  # much quicker than a whole view of a PyTorch tensor
@@ -25,8 +19,9 @@ class _Plan(NamedTuple):
     """How to multiply any arrays of three layouts. It keeps none of them alive."""
 
     device: Any
-    spans: tuple[int, ...]  # the bytes from each array's address to its end
-    run: Callable[..., None]
+    spans: tuple[int, ...]  # of each array, the bytes before its address and those from there on
+    workspace_bytes: int
+    run: Callable[..., None]  # of the addresses of the workspace, if there is one, and of the arrays
 
 
 _plans: dict[Hashable, _Plan] = {}
@@ -47,7 +42,9 @@ def matmul(
     stream: Any = None,
     config: Any = None,
 ) -> Any:
-    """Returns `a @ b` for (..., M, K) and (..., K, N) in bf16, fp16 or fp8, with leading axes broadcast as in NumPy.
+    """Returns `a @ b` in bf16, fp16, fp8 or int8, for any shapes and strides that `numpy.matmul` takes.
+
+    An array that TMA cannot read or write in place is copied through a workspace.
 
     `scale_a` and `scale_b` are numbers, or float32 arrays with one element, or with one for each row of `a` or column
     of `b`. fp8 partial sums are promoted to a float32 accumulator after every 128 terms, unless `fast_accumulation`
@@ -56,31 +53,39 @@ def matmul(
     The device function `epilogue(x, row, column, *epilogue_args)` maps each scaled float32 sum to what is stored.
     """
     (a, a_address, a_layout), (b, b_address, b_layout) = _peek(a, stream), _peek(b, stream)
-    is_new = out is None
-    if is_new:
-        key = a_layout, b_layout, out_dtype
-        shape, dtype = _results.get(key) or _remember(_results, key, _result(a, b, out_dtype))
-        out = operands.empty(a, shape, dtype, stream)
+    is_scaled = scale_a is not None or scale_b is not None
+    is_finished, is_padded = is_scaled or epilogue is not None, False
+    if out is None:
+        key = a_layout, b_layout, out_dtype, is_finished
+        shape, dtype = _results.get(key) or _remember(_results, key, gemm_arguments.result(a, b, *key[2:]))
+        out, is_padded = operands.empty(a, shape, dtype, stream), shape != ()
     c, c_address, c_layout = _peek(out, stream)
     scales, scales_rows = _NO_SCALES, False
-    if scale_a is not None or scale_b is not None:
-        scales = _scales(scale_a, scale_b, c.shape, stream)
+    if is_scaled:
+        scales = gemm_arguments.scales(scale_a, scale_b, a, b, stream)
         scales_rows = scales[1] is not None and scales[1].ndim > 0
     if epilogue is not None or epilogue_args:
-        _check_epilogue(epilogue, epilogue_args)
-    options = out_dtype, fast_accumulation, epilogue is not None, scales_rows, is_new, config
-    misalignment = (a_address | b_address | c_address) % operands.ALIGNMENT
-    plan_key = a_layout, b_layout, c_layout, misalignment, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
+        gemm_arguments.check_epilogue(epilogue, epilogue_args)
+    options = out_dtype, is_finished, fast_accumulation, epilogue is not None, scales_rows, is_padded, config
+    misalignments = a_address % ALIGNMENT, b_address % ALIGNMENT, c_address % ALIGNMENT
+    plan_key = a_layout, b_layout, c_layout, misalignments, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
     plan = _plans.get(plan_key)
     if plan is None or plan.device is not nat.current_device():
         plan = _remember(
             _plans, plan_key, _plan(nat.ArrayView.of(a), nat.ArrayView.of(b), nat.ArrayView.of(c), *options)
         )
-    a_bytes, b_bytes, c_bytes = plan.spans
-    if -c_bytes < c_address - a_address < a_bytes or -c_bytes < c_address - b_address < b_bytes:
+    a_before, a_after, b_before, b_after, c_before, c_after = plan.spans
+    c_start, c_end = c_address - c_before, c_address + c_after
+    if (c_start < a_address + a_after and a_address - a_before < c_end) or (
+        c_start < b_address + b_after and b_address - b_before < c_end
+    ):
         result = nat.ArrayView.of(c)  # the ranges meet, so see whether elements do
         operands.require_writable(result, result.shape, a=nat.ArrayView.of(a), b=nat.ArrayView.of(b))
-    plan.run(a_address, b_address, c_address, stream, *scales, tuple(epilogue_args), epilogue)
+    if plan.workspace_bytes:
+        workspace = nat.workspace(plan.workspace_bytes, a, b, c, stream=stream)
+        plan.run(workspace.address, a_address, b_address, c_address, stream, *scales, tuple(epilogue_args), epilogue)
+    else:
+        plan.run(a_address, b_address, c_address, stream, *scales, tuple(epilogue_args), epilogue)
     return out
 
 
@@ -91,92 +96,45 @@ def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
     return value
 
 
-def _result(a: Any, b: Any, out_dtype: Any) -> tuple[tuple[int, ...], str]:
-    """The shape and the type of `a @ b`, once both are checked."""
-    a = operands.view("a", a, (*HALVES, *FP8), _RANKS)
-    b = operands.view("b", b, FP8 if a.dtype in FP8 else [a.dtype], _RANKS)
-    return _result_shape(a, b), _result_type(a, out_dtype)
-
-
-def _result_shape(a: nat.ArrayView, b: nat.ArrayView) -> tuple[int, ...]:
-    if a.shape[-1] != b.shape[-2]:
-        hint = " For `a @ b.T`, pass b.T." * (a.shape[-1] == b.shape[-1])
-        raise OperandError(
-            f"matmul takes (..., M, K) and (..., K, N), but the shapes are {a.shape} and {b.shape}.{hint}"
-        )
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise OperandError(f"The leading axes of the shapes {a.shape} and {b.shape} do not broadcast.") from None
-    return *batch, a.shape[-2], b.shape[-1]
-
-
-def _result_type(a: nat.ArrayView, out_dtype: Any) -> str:
-    if out_dtype is None:
-        return a.dtype if a.dtype in HALVES else "bfloat16"
-    name = np.dtype(out_dtype).name if isinstance(out_dtype, type) else str(out_dtype).strip().lower()
-    name = name.removeprefix("torch.").removeprefix("__nv_")
-    if name not in _RESULTS:
-        raise OperandError(f"`out_dtype` is {' or '.join(_RESULTS)}, not {out_dtype}.")
-    return name
-
-
-def _check_epilogue(epilogue: Any, arguments: Any) -> None:
-    if not hasattr(epilogue, "py_func"):
-        raise OperandError(
-            f"`epilogue` is a device function of (x, row, column, *epilogue_args), not {epilogue!r}. "
-            "Decorate it with nat.jit(device=True)."
-        )
-    if not isinstance(arguments, tuple | list):
-        raise OperandError(f"`epilogue_args` is a tuple, not a {type(arguments).__name__}. Write (bias,).")
-
-
-def _scales(scale_a: Any, scale_b: Any, shape: Sequence[int], stream: Any) -> tuple[Any, ...]:
-    """The product of the scales that are numbers, then each array, of 0 or 1 axes, or None."""
-    alpha = 1.0
-    arrays: list[nat.ArrayView | None] = [None, None]
-    for axis, (name, scale) in enumerate({"scale_a": scale_a, "scale_b": scale_b}.items()):
-        if isinstance(scale, numbers.Real):
-            alpha *= float(scale)
-        elif scale is not None:
-            view, length = operands.view(name, scale, ["float32"], [0, 1, 2], stream), (1, 1, *shape)[axis - 2]
-            wanted = (1, length) if axis else (length, 1)
-            if set(view.shape) <= {1}:
-                arrays[axis] = view.with_layout((), ())
-            elif view.shape in (wanted, (length,)):
-                arrays[axis] = view.with_layout((length,), (view.strides[-axis],))
-            else:
-                raise OperandError(
-                    f"`{name}` has the shape {view.shape}, but must have one element or the shape {wanted}."
-                )
-    return alpha, *arrays
-
-
 def _plan(
     a: nat.ArrayView,
     b: nat.ArrayView,
     out: nat.ArrayView,
     out_dtype: Any,
+    is_finished: bool,
     fast_accumulation: bool,
     has_epilogue: bool,
     scales_rows: bool,
-    is_new: bool,
+    is_padded: bool,
     config: Any,
 ) -> _Plan:
-    shape, dtype = _result(a, b, out_dtype)
-    operands.view("out", out, _RESULTS if out_dtype is None else [dtype], _RANKS)
-    operands.require_writable(out, shape, a=a, b=b)
-    if 0 in shape:
-        return _Plan(None, (0, 0, 0), lambda *arguments: None)
-    layout = canonicalize(a, b, out, has_epilogue or scales_rows)
-    device = nat.current_device()
+    gemm_arguments.check(a, b, out, out_dtype, is_finished)
+    if 0 in out.shape:
+        return _Plan(None, (0,) * 6, 0, lambda *arguments: None)
+    device, has_wgmma = nat.current_device(), nat.has("wgmma")
     operands.require_on(device, a=a, b=b, out=out)
-    if nat.has("wgmma"):
-        if not is_new:
-            operands.require_whole_rows(out)
-        launch = wgmma_plan.plan(layout, device, config, a.dtype in FP8 and not fast_accumulation, has_epilogue)
+    spans = tuple(operands.reach(array, side) for array in (a, b, out) for side in (-1, 1))
+    a, b, out = gemm_arguments.as_matrices(a, b, out)
+    only_k_major = a.itemsize == 1  # wgmma transposes no other elements than those of 16 bits
+    staged = (
+        staging.stage_input(a, True if only_k_major else None, like=a),
+        staging.stage_input(b, False if only_k_major else None, like=a),
+        staging.stage_output(out, may_overrun=is_padded or not has_wgmma, like=a),
+    )
+    a, b, out = (each.view if each else view for each, view in zip(staged, (a, b, out), strict=True))
+    layout = canonicalize(a, b, out, has_epilogue or scales_rows)
+    if has_wgmma:
+        promote = a.dtype in gemm_arguments.FP8 and not fast_accumulation
+        launch = wgmma_plan.plan(layout, device, config, promote, has_epilogue)
     else:
         launch = mma_plan.plan(layout, device, config)
+    run = _for_callers_arrays(launch, layout)
+    workspace_bytes = sum(each.nbytes for each in staged if each)
+    return _Plan(device, spans, workspace_bytes, staging.around(run, *staged) if workspace_bytes else run)
+
+
+def _for_callers_arrays(launch: Callable[..., None], layout: GemmLayout) -> Callable[..., None]:
+    """Undoes the canonical layout: the launch is repeated for outer axes, and may take the operands swapped."""
 
     def run(a: int, b: int, c: int, stream: Any, alpha: Any, a_scale: Any, b_scale: Any, *epilogue: Any) -> None:
         for a_offset, b_offset, c_offset in layout.offsets:
@@ -186,6 +144,4 @@ def _plan(
             else:
                 launch(left, right, c + c_offset, stream, alpha, a_scale, b_scale, *epilogue)
 
-    spans = tuple(operands.reach(array, 1) for array in (a, b, out))
-    is_plain = len(layout.offsets) == 1 and layout.k and not layout.swapped
-    return _Plan(device, spans, launch if is_plain else run)
+    return launch if len(layout.offsets) == 1 and layout.k and not layout.swapped else run

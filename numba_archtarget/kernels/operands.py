@@ -31,7 +31,8 @@ def view(
     if dtypes is not None and seen.dtype not in dtypes:
         raise OperandError(f"`{name}` holds {seen.dtype}, but must hold {' or '.join(dtypes)}.")
     if seen.ndim not in ranks:
-        raise OperandError(f"`{name}` has the shape {seen.shape}, but must have {' or '.join(map(str, ranks))} axes.")
+        counts = f"{min(ranks)} to {max(ranks)}" if len(ranks) > 3 else " or ".join(map(str, ranks))
+        raise OperandError(f"`{name}` has the shape {seen.shape}, but must have {counts} axes.")
     if max(seen.shape, default=0) > MAX_LENGTH:
         raise OperandError(f"`{name}` has the shape {seen.shape}, but an axis holds at most {MAX_LENGTH} elements.")
     return seen
@@ -56,7 +57,7 @@ def require_rows(**arrays: nat.ArrayView) -> None:
             )
 
 
-def require_whole_rows(out: nat.ArrayView) -> None:
+def _require_whole_rows(out: nat.ArrayView) -> None:
     """Refuses a caller's `out` whose neighbours TMA would overwrite. Those of a new array are its own padding."""
     width = out.shape[-2] if out.strides[-2] == out.itemsize and not has_rows(out) else out.shape[-1]
     if 0 not in out.shape and width * out.itemsize % ALIGNMENT:
@@ -95,7 +96,7 @@ def output(
         return out, nat.ArrayView.of(out)
     seen = view("out", out, [dtype], [len(shape)], stream)
     require_writable(seen, shape, **inputs)
-    require_whole_rows(seen)
+    _require_whole_rows(seen)
     return out, seen
 
 
@@ -114,14 +115,14 @@ def require_writable(out: nat.ArrayView, shape: tuple[int, ...], **inputs: nat.A
 def empty(like: Any, shape: Sequence[int], dtype: str, stream: Any = None) -> Any:
     """A new array of PyTorch or CuPy if `like` is or views one, else of Numba, with rows padded for TMA."""
     step = ALIGNMENT // (1 if dtype.startswith("float8") else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize)
-    padded = (*shape[:-1], -(-shape[-1] // step) * step)
+    padded = (*shape[:-1], *(-(-width // step) * step for width in shape[-1:]))
     try:
         array = nat.ArrayView.empty_like(like, padded, dtype, stream)
     except nat.LaunchError as error:
         if not isinstance(error, ValueError):  # as the refusal of an element type is
             raise
         raise OperandError(str(error)) from None
-    return array if padded[-1] == shape[-1] else array[(slice(None),) * (len(shape) - 1) + (slice(shape[-1]),)]
+    return array if padded == tuple(shape) else array[(slice(None),) * (len(shape) - 1) + (slice(shape[-1]),)]
 
 
 @functools.lru_cache(maxsize=256)

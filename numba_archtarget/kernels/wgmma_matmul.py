@@ -5,7 +5,7 @@
 
 from typing import Any, NamedTuple
 
-from numba import float32
+from numba import float32, int32
 
 import numba_archtarget as nat
 from numba_archtarget.device import (
@@ -45,6 +45,7 @@ class Form(NamedTuple):
     promote: bool = False  # add each step's MMA to the accumulator in float32, outside the tensor cores
     ragged: bool = False  # the epilogue's indices need clamping
     swapped: bool = False  # the kernel computes the transpose of what the epilogue was written for
+    integers: bool = False  # the operands are int8 or uint8
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
@@ -78,13 +79,14 @@ def gemm(
     """The maps are (batch, ., .). Whatever reaches past their edges, K included, reads as zero and is not written."""
     batches, m, n, band, first_step, steps, a_batched, b_batched = problem
     rows, columns, depth, splits = config.rows, config.columns, config.depth, config.splits
+    sum_type = int32 if form.integers else float32
     # However the operands are stored, a stage shows them as (M, K) and (K, N).
     a_tile = tiles.layout((rows, depth), a.dtype, 128, "C" if form.a_k_major else "F")
     b_tile = tiles.layout((depth, columns), b.dtype, 128, "F" if form.b_k_major else "C")
     ring = pipeline.ring(config.stages, a_tile, b_tile, consumers=config.team, cluster=config.sharers, sync=splits == 1)
     staging = tiles.allocate((config.consumers, 64, config.slots * c.box[2]), c.dtype, c.swizzle or 16)
     if splits > 1:
-        inbox = tiles.allocate((splits - 1, config.consumer_rows, columns), float32, 32)
+        inbox = tiles.allocate((splits - 1, config.consumer_rows, columns), sum_type, 32)
         arrived = mbarrier.allocate(cluster=True)
         first_step += cluster.rank() * steps
     work = schedules.Banded(m, n, (rows, columns), batches, band, config.cluster, config.by_rows)
@@ -111,7 +113,7 @@ def gemm(
     if config.turns:
         work = work._replace(turn=role.index, turns=2)
         ring.skip(role.index * steps)  # here and below, the stages of the other consumer's tile
-    acc = wgmma.accumulator(config.consumer_rows, columns)
+    acc = wgmma.accumulator(config.consumer_rows, columns, sum_type)
     output = epilogue.output(c, acc, staging[role.index], config.defers)
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()  # only now, or the next kernel could overlap the previous one

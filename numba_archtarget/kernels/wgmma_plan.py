@@ -9,6 +9,7 @@ import numpy as np
 import numba_archtarget as nat
 
 from . import cost_model
+from .gemm_arguments import BYTES
 from .gemm_layout import GemmLayout
 from .operands import OperandError
 from .tiling import ROW_BYTES, Config
@@ -58,11 +59,6 @@ def plan(
 ) -> Callable[..., None]:
     """A function that launches on three addresses."""
     a, b, c, k, a_k_major, b_k_major, swapped, _ = layout
-    if a.itemsize == 1 and not (a_k_major and b_k_major):
-        raise OperandError(
-            "Hopper multiplies fp8 only along a contiguous K: pass `a` stored as (M, K), and as `b` the transpose "
-            "of an array that is stored as (N, K)."
-        )
     batch, m, n = c.shape
     on_lines = not (a.strides[1] | b.strides[1]) % ROW_BYTES
     problem = cost_model.Problem(batch, m, n, k, a.itemsize, c.itemsize, b_k_major, on_lines, promote, has_epilogue)
@@ -72,7 +68,7 @@ def plan(
         config = _checked(config, problem, device.max_shared_bytes)
     down, across = config.tiles(m, n)
     ragged = bool(m % (config.rows * config.cluster_rows) or n % (config.columns * config.cluster_columns))
-    form = Form(a_k_major, b_k_major, promote, ragged and has_epilogue, swapped and has_epilogue)
+    form = Form(a_k_major, b_k_major, promote, ragged and has_epilogue, swapped and has_epilogue, a.dtype in BYTES)
     a_map, b_map, c_map = map(_map, (a, b, c), boxes(config, form))
     count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits)))
     band = config.band(device.sm_count)

@@ -5,7 +5,15 @@ import weakref
 
 import numpy as np
 import pytest
-from kernel_support import Framed, assert_overlaps_only_the_previous_kernel, described, hopper, numpy_type, written
+from kernel_support import (
+    Framed,
+    assert_overlaps_only_the_previous_kernel,
+    described,
+    download,
+    hopper,
+    numpy_type,
+    written,
+)
 from numba import cuda, float32
 from numba.cuda import types
 from support import real_gpu, sized, thinned
@@ -19,6 +27,7 @@ from numba_archtarget.kernels.wgmma_plan import boxes, kernel_for
 
 H100_SHARED_BYTES = 227 * 1024
 BY_COLUMNS = (1, 0)
+INT8 = {"a": described((96, 64), "int8"), "b": described((64, 32), "uint8")}
 SHARINGS = [
     Config(128, 256, cluster_rows=2, defers=True),
     Config(128, 192, defers=True),
@@ -43,10 +52,11 @@ def marked(x, row, column, by_row, by_column):
         (Config(128, 256, cluster_rows=2, defers=True), Form(), "bfloat16", None),
         (Config(128, 128, turns=True), Form(False, False, ragged=True), "float16", marked),
         (Config(64, 64, 1, splits=4), Form(promote=True), "float8_e4m3", None),
+        (Config(128, 256, cluster_rows=2, defers=True), Form(integers=True), "int8", None),
     ],
 )
 def test_nothing_spills_or_is_serialised(config, form, dtype, epilogue):
-    config = config.fitted(1 if "float8" in dtype else 2, 2, H100_SHARED_BYTES)
+    config = config.fitted(1 if "8" in dtype else 2, 2, H100_SHARED_BYTES)
     maps = map(nat.tensor_map_type, (dtype, dtype, "bfloat16"), boxes(config, form))
     scales, extras = [types.none] * 3, types.Tuple([types.float32[::1]] * 2 * bool(epilogue))
     argtypes = (
@@ -83,11 +93,12 @@ def test_leading_axes_merge_into_as_few_launches_as_they_allow():
         ({"a": described((96, 64), "float32")}, "`a` holds float32"),
         ({"b": described((64, 32), "int8")}, "`b` holds int8, but must hold float16"),
         ({"a": np.zeros((96, 64), np.float16)}, "`a` is in host memory"),
-        ({"b": described((64,))}, r"`b` has the shape \(64,\)"),
+        ({"b": described(())}, r"`b` has the shape \(\), but must have 1 to 32 axes"),
+        ({"b": described((32,))}, r"the shapes are \(96, 64\) and \(32,\)"),
         ({"b": described((32, 64))}, r"pass b\.T"),
         ({"a": described((2, 96, 64)), "b": described((3, 64, 32))}, "do not broadcast"),
-        ({"a": described((96, 60)), "b": described((60, 32))}, "`a` .* multiples of 16 B"),
-        ({"b": described((64, 32), address=(1 << 40) + 8)}, "`b` .* multiples of 16 B"),
+        (INT8 | {"out": None, "out_dtype": "int32", "scale_a": 2}, "the sums are floats"),
+        (INT8 | {"out": described((96, 32), "int32", 1 << 41), "scale_a": 2}, "`out` holds int32"),
         ({"out": described((96, 40), address=1 << 41)}, r"the result has the shape \(96, 32\)"),
         ({"out": described((96, 32), "int32", 1 << 41)}, "`out` holds int32"),
         ({"out": described((96, 32))}, "`out` overlaps `a`"),
@@ -114,7 +125,7 @@ def assert_right(a_shape, b_shape, dtypes=("float16",) * 3, orders=(None,) * 3, 
     run = functools.partial(
         matmul, Framed(a, orders[0]).view, Framed(b, orders[1]).view, out_dtype=dtypes[2], **options
     )
-    result = written(run, expected.shape, numpy_type(dtypes[2]), orders[2])
+    result = written(run, expected.shape, numpy_type(dtypes[2]), orders[2], takes_any_rows=True)
     rounding = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 0}[dtypes[2]]
     tolerance = 5 * error * max(1, np.sqrt(np.mean(expected**2)))
     np.testing.assert_allclose(result.astype(np.float64), expected, rounding, tolerance, equal_nan=False)
@@ -176,10 +187,35 @@ def test_fp8_is_as_exact_as_its_accumulation(b_type, fast):
 
 
 @hopper
-def test_fp8_across_k_is_refused():
-    a = Framed(np.zeros((64, 64), numpy_type("float8_e4m3")))
-    with pytest.raises(OperandError, match="only along a contiguous K"):
-        matmul(a.view, a.view)
+def test_fp8_may_be_stored_across_k():
+    dtypes = "float8_e4m3", "float8_e4m3", "float32"
+    assert_right((70, 136), (136, 88), dtypes, (BY_COLUMNS, None, None), error=3e-4)
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("dtypes", "config"),
+    [
+        (("int8", "int8"), None),
+        (("uint8", "int8"), Config(64, 64, 1, splits=2)),
+        *(pytest.param(("int8", "uint8"), config, marks=real_gpu) for config in SHARINGS),
+    ],
+)
+def test_bytes_give_exact_integers(dtypes, config):
+    random, (m, n, k) = np.random.default_rng(0), sized(real=(2100, 1501, 3001), simulated=(70, 45, 1301))
+    a, b = (random.integers(0, 256, s).astype(t) for s, t in zip([(m, k), (k, n)], dtypes, strict=True))
+    a[0], b[:, 0] = 127, 127  # their sum is odd and beyond 2**24, so float32 does not hold it
+    result = download(matmul(cuda.to_device(a), cuda.to_device(b), config=config), np.int32)
+    np.testing.assert_array_equal(result, a.astype(np.float64) @ b)
+
+
+@hopper
+def test_scaled_bytes_give_floats():
+    random, (m, n, k) = np.random.default_rng(0), sized(real=(4096, 4096, 256), simulated=(70, 48, 144))
+    a, b = (random.integers(-128, 128, (rows, k), np.int8) for rows in (m, n))
+    by_row = random.uniform(1, 2, (m, 1)).astype(np.float32)
+    result = matmul(cuda.to_device(a), Framed(b).view.transpose(), scale_a=cuda.to_device(by_row))
+    np.testing.assert_allclose(result.copy_to_host(), a.astype(np.float64) @ b.T * by_row, 2e-7)
 
 
 @hopper
