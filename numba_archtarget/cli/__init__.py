@@ -77,6 +77,13 @@ def _parser() -> argparse.ArgumentParser:
     cache = command("cache", "show where the disk cache is and how full, list its entries, or empty it")
     cache.add_argument("action", nargs="?", choices=["info", "list", "clear"], default="info")
 
+    prebuild = command("prebuild", "build matmul's kernels for Hopper into the disk cache, with no GPU", table=False)
+    prebuild.add_argument("dtypes", nargs="+", metavar="DTYPE", help="of the operands, such as bfloat16 or float32")
+    prebuild.add_argument("--layout", action="append", help="nn, nt, tn or tt; by default nn and nt (repeatable)")
+    prebuild.add_argument("--out-dtype", metavar="DTYPE", help="of the result")
+    prebuild.add_argument("--precision", help="tf32 or float64")
+    prebuild.add_argument("--workers", type=int, metavar="COUNT", help="processes; by default one for each CPU")
+
     run = command("run", "run an unchanged program under install()", table=False)
     run.add_argument("-t", "--target", help="force this target, as NUMBA_CUDA_FORCE_CC does")
     run.add_argument("--simulate", metavar="TARGET", help="run its kernels on a simulated GPU, such as sm_90a")

@@ -30,6 +30,7 @@ __all__ = ["output", "prepare"]
 _DUE = 3, 7  # the steps of the next tile after which the two halves of a deferred one are stored
 _MULTIPLY = scalars.FUNCTIONS[np.multiply]
 _NOT_NEGATIVE = 0x7FFFFFFF
+_FACTORS = {types.float32: "factor", types.float64: "wide_factor"}  # the compiler drops the one that is not used
 
 
 class Epilogue(DeviceType):
@@ -74,14 +75,15 @@ def prepare(
     kind = Epilogue(
         transposed,
         **{name: value.type for name, value in members.items()},
-        **{"factor": types.float32} if has_factor else {},
+        **{name: dtype for dtype, name in _FACTORS.items() if has_factor},
     )
     code = yield kind
-    factor = code.value(scale or 1, types.float32)
+    factors = {name: code.value(scale or 1, dtype) for dtype, name in _FACTORS.items()}
     for array in singles:
         data = code.context.make_array(array.type)(code.context, code.builder, array.ir).data
-        factor = scalars.multiply(factor, Slots(Value(code, types.CPointer(array.type.dtype), data))[0].to(factor.type))
-    return code.make(kind, **members, factor=factor)
+        single = Slots(Value(code, types.CPointer(array.type.dtype), data))[0]
+        factors = {name: scalars.multiply(factor, single.to(factor.type)) for name, factor in factors.items()}
+    return code.make(kind, **members, **factors)
 
 
 @method(Epilogue)
@@ -114,7 +116,7 @@ def _apply(epilogue: Value, matrix: Value, origin: Value) -> Steps:
     if is_changed:
         result = converted(result, kind.dtype)
     if "factor" in members:
-        result = appended(operated(_MULTIPLY, result, epilogue.member("factor")), code)
+        result = appended(operated(_MULTIPLY, result, epilogue.member(_FACTORS[kind.dtype])), code)
     for name, line, start in zip(("row_scale", "column_scale"), lines, starts, strict=True):
         if name in members:
             factors = read_array(epilogue.member(name), line.like(dtype=members[name].dtype), start, code.constant(0))

@@ -1,14 +1,24 @@
 """Ready-made kernels: GEMM, grouped GEMM, attention and transpose.
 
 Each kernel's device code is one file that imports only public names, so you can copy it and change it:
-`wgmma_matmul.py`, `mma_matmul.py`, `wgmma_grouped_matmul.py`, `wgmma_attention.py`, `tma_transpose.py` and
-`strided_copy.py`. The other files run on the host, where they check arguments, choose a configuration and launch.
+`wgmma_matmul.py`, `mma_matmul.py`, `dmma_matmul.py`, `halves_matmul.py`, `split_halves.py`, `sum_parts.py`,
+`strided_copy.py`, `wgmma_grouped_matmul.py`, `wgmma_attention.py` and `tma_transpose.py`.
+The other files run on the host, where they check arguments, choose a configuration and launch.
 """
 
 from .attention import attention
 from .grouped_matmul import grouped_matmul
-from .matmul import matmul
+from .matmul import matmul, matmul_workspace_bytes
 from .operands import OperandError
+from .prebuild import prebuild_matmul
 from .transpose import transpose
 
-__all__ = ["OperandError", "attention", "grouped_matmul", "matmul", "transpose"]
+__all__ = [
+    "OperandError",
+    "attention",
+    "grouped_matmul",
+    "matmul",
+    "matmul_workspace_bytes",
+    "prebuild_matmul",
+    "transpose",
+]

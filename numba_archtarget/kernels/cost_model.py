@@ -2,10 +2,13 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from . import split_k
 from .tiling import MIN_STAGES, Config
 
 # The rows of a tile, its consumers, and its widths. Each width that is used costs a compile.
@@ -16,6 +19,7 @@ _TILES = (
     (192, 3, (64, 96, 128, 160, 192)),
 )
 _CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), *((1, 1, splits) for splits in (2, 3, 4, 6, 8)))
+_PARTED = (Config(64, 64, 1), Config(128, 128), Config(128, 256))  # the tilings for split-K through a workspace
 _FREE_REGISTERS = {1: 192, 2: 192, 3: 128}  # of a consumer's thread, for results, by the number of consumers
 
 
@@ -63,75 +67,130 @@ class Costs(NamedTuple):
 COSTS = Costs()
 
 
-@functools.lru_cache(maxsize=1024)
-def choose(problem: Problem, sm_count: int, shared_bytes: int) -> Config:
-    return min(candidates(problem, sm_count, shared_bytes), key=lambda config: cycles(config, problem, sm_count))
+class Candidate(NamedTuple):
+    """A tiling, and when it may be chosen."""
+
+    config: Config
+    for_one_wave: bool
+    for_several: bool
+    is_parted: bool = False  # its blocks take parts of K, and a second kernel adds up their results
 
 
-def candidates(problem: Problem, sm_count: int, shared_bytes: int) -> Iterator[Config]:
+def choose(problem: Problem, sm_count: int, shared_bytes: int) -> tuple[Config, int]:
+    """The tiling, and the number of parts of K."""
+    listed, table = _table(Problem(0, 0, 0, 0, *problem[4:]), sm_count, shared_bytes)
+    estimates, parts = cycles(table, problem)
+    best = estimates.argmin()
+    return listed[best].config, int(parts[best])
+
+
+def candidates(problem: Problem, shared_bytes: int) -> Iterator[Candidate]:
+    """All that suit the problem's types and layouts, whatever its sizes."""
+
+    def spare(config: Config) -> int:
+        return _FREE_REGISTERS[config.consumers] - config.consumer_rows * config.columns // 128 * (1 + problem.promote)
+
     for (rows, consumers, widths), cluster, turns in itertools.product(_TILES, _CLUSTERS, (False, True)):
         for columns in widths:
             config = Config(rows, columns, consumers, turns, *cluster)
-            several = problem.batch * math.prod(config.tiles(problem.m, problem.n)) > config.clusters_at_once(sm_count)
-            sums = config.consumer_rows * columns // 128
-            spare = _FREE_REGISTERS[consumers] - sums * (1 + problem.promote)
+            config = config.fitted(problem.itemsize, problem.out_itemsize, shared_bytes)
             if (
-                spare < 0
+                spare(config) < 0
                 or (columns % 64 and not problem.b_k_major)
-                or (turns and not (several and problem.has_epilogue and spare > 0))
-                or (config.splits > 1 and several)
+                or (turns and not (problem.has_epilogue and spare(config) > 0))
+                or config.stages < MIN_STAGES
                 or config.faults()
             ):
                 continue
-            defers = (
-                several and columns > 64 and not (turns or problem.promote) and sums * problem.out_itemsize <= 4 * spare
-            )
-            config = config._replace(defers=defers).fitted(problem.itemsize, problem.out_itemsize, shared_bytes)
-            if config.stages >= MIN_STAGES:
-                yield config
+            has_room = config.consumer_rows * columns // 128 * problem.out_itemsize <= 4 * spare(config)
+            defers = has_room and columns > 64 and not (turns or problem.promote or config.splits > 1)
+            yield Candidate(config, not turns, config.splits == 1 and not defers)
+            if defers:
+                yield Candidate(config._replace(defers=True), False, True)
+    for config in _PARTED:
+        if spare(config) >= 0:
+            yield Candidate(config.fitted(problem.itemsize, 4, shared_bytes), True, False, True)
 
 
-def cycles(config: Config, problem: Problem, sm_count: int) -> float:
-    batch, m, n, k = problem[:4]
-    count, at_once = batch * math.prod(config.tiles(m, n)), config.clusters_at_once(sm_count)
-    waves, own = -(-count // at_once), config.consumer_rows * config.columns
-    step = _step_cycles(config, problem, sm_count, waves, busy=min(count, at_once) * config.blocks)
-    mainloop = max(1, -(-k // (config.depth * config.splits))) * step
-    storing = COSTS.stored * own + COSTS.box * own / (64 * config.store_columns)
-    ending = storing + COSTS.epilogue * config.rows * config.columns * problem.has_epilogue
-    hidden = ending if config.turns else storing * config.defers
-    later_tiles = (waves - 1 - COSTS.idle_gain * (waves - count / at_once)) * (waves > 1)
-    working = mainloop + later_tiles * (max(mainloop, hidden) + ending - hidden)
-    moved = batch * ((m + n) * k * problem.itemsize + m * n * problem.out_itemsize)
-    starting = COSTS.first_row * (config.rows + config.columns) + COSTS.cluster * (config.blocks > 1)
-    gathering = (COSTS.split + COSTS.gathered * (config.splits - 1) * own) * (config.splits > 1)
-    return starting + _slowest(COSTS.memory_sharpness, working, COSTS.byte_from_memory * moved) + gathering + ending
+@functools.cache
+def _table(problem: Problem, sm_count: int, shared_bytes: int) -> tuple[list[Candidate], SimpleNamespace]:
+    """The candidates, and what the estimate needs of them as arrays, since a loop over them takes milliseconds."""
+    listed = list(candidates(problem, shared_bytes))
+    terms = [_terms(candidate, problem, sm_count) for candidate in listed]
+    return listed, SimpleNamespace(**{name: np.array([each[name] for each in terms]) for name in terms[0]})
 
 
-def _step_cycles(config: Config, problem: Problem, sm_count: int, waves: int, busy: int) -> float:
-    rows, columns, (down, across) = config.rows, config.columns, config.tiles(problem.m, problem.n)
+def _terms(candidate: Candidate, problem: Problem, sm_count: int) -> dict[str, float]:
+    """The parts of a candidate's estimate that do not depend on the sizes."""
+    config, *conditions = candidate
+    rows, columns, own = config.rows, config.columns, config.consumer_rows * config.columns
     multiplying = rows * columns / 32 + COSTS.promotion * (problem.promote and config.consumers < 3)
     in_shared = COSTS.row_shared * (2 * rows + columns * (1 + rows // 64))
+    storing = COSTS.stored * own + COSTS.box * own / (64 * config.store_columns)
+    ending = storing + COSTS.epilogue * rows * columns * (problem.has_epilogue and not candidate.is_parted)
+    starting = COSTS.first_row * (rows + columns) + COSTS.cluster * (config.blocks > 1)
+    gathering = (COSTS.split + COSTS.gathered * (config.splits - 1) * own) * (config.splits > 1)
+    sizes = {
+        "rows": rows,
+        "columns": columns,
+        "height": rows * config.cluster_rows,
+        "width": columns * config.cluster_columns,
+        "depth": config.depth * config.splits,
+        "of_a": rows / config.cluster_columns,  # the rows that one block asks for
+        "of_b": columns / config.cluster_rows,
+        "blocks": config.blocks,
+        "at_once": config.clusters_at_once(sm_count),
+        "band": config.band(sm_count),
+        "least_step": _slowest(COSTS.sharpness, multiplying, COSTS.step, in_shared),
+        "ending": ending,
+        "hidden": ending if config.turns else storing * config.defers,
+        "once": starting + gathering + ending,
+    }
+    flags = dict(zip(Candidate._fields[1:], conditions, strict=True), by_rows=config.by_rows)
+    return {name: float(size) for name, size in sizes.items()} | flags
 
-    of_a, of_b = rows / config.cluster_columns, columns / config.cluster_rows
-    inside_a = of_a * problem.m / (down * rows * config.cluster_rows)
-    inside_b = of_b * problem.n / (across * columns * config.cluster_columns)
-    common, apart, neighbours = (inside_a, inside_b, across) if config.by_rows else (inside_b, inside_a, down)
-    if neighbours == 1:
-        common, apart, neighbours = apart, common, down * across
-    together = COSTS.asked_again + (1 - COSTS.asked_again) / min(neighbours, config.band(sm_count))
+
+def cycles(table: SimpleNamespace, problem: Problem) -> tuple[Any, Any]:
+    """Each candidate's estimate, which is infinite where it does not suit the sizes, and its parts of K."""
+    batch, m, n, k = problem[:4]
+    down, across, steps = np.ceil(m / table.height), np.ceil(n / table.width), np.ceil(max(k, 1) / table.depth)
+    count = batch * down * across
+    parts = np.where(table.is_parted, split_k.parts(steps, table.at_once / count), 1)
+    count, steps = count * parts, np.ceil(steps / parts)
+    waves = np.ceil(count / table.at_once)
+    busy = np.minimum(count, table.at_once) * table.blocks
+    mainloop = steps * _step_cycles(table, problem, down, across, waves, busy)
+    later_tiles = (waves - 1 - COSTS.idle_gain * (waves - count / table.at_once)) * (waves > 1)
+    working = mainloop + later_tiles * (np.maximum(mainloop, table.hidden) + table.ending - table.hidden)
+    moved = batch * ((m + n) * k * problem.itemsize + m * n * problem.out_itemsize)
+    estimates = table.once + _slowest(COSTS.memory_sharpness, working, COSTS.byte_from_memory * moved)
+    suits = np.where(waves > 1, table.for_several, table.for_one_wave)
+    return np.where(
+        suits & (table.is_parted == (parts > 1)), estimates + split_k.cycles(parts, 4 * batch * m * n), np.inf
+    ), parts
+
+
+def _step_cycles(table: SimpleNamespace, problem: Problem, down: Any, across: Any, waves: Any, busy: Any) -> Any:
+    spanned_m, spanned_n = down * table.height, across * table.width
+    inside_a, inside_b = table.of_a * problem.m / spanned_m, table.of_b * problem.n / spanned_n
+    inside, asked = inside_a + inside_b, table.of_a + table.of_b
+    neighbours = np.where(table.by_rows, across, down)
+    is_alone = neighbours == 1  # then the next tiles lie in the other direction
+    common = np.where(table.by_rows ^ is_alone, inside_a, inside_b)
+    sharers = np.minimum(np.where(is_alone, down * across, neighbours), table.band)
     straddling = 1 if problem.on_lines else COSTS.off_line
-    fetching = busy * COSTS.row_from_l2 * straddling * (apart + common * together)
-    filling = busy * COSTS.row_outside * (of_a - inside_a + of_b - inside_b)
+    spared = common * (1 - COSTS.asked_again) * (1 - 1 / sharers)
+    fetching = busy * (COSTS.row_from_l2 * straddling) * (inside - spared)
+    filling = busy * COSTS.row_outside * np.maximum(asked - inside, 0)
     # One wave waits for the block at the edge. Over several, the edges spread out.
-    at_edge = max(
-        min(rows, -problem.m % (rows * config.cluster_rows)) / config.cluster_columns / min(waves, down),
-        min(columns, -problem.n % (columns * config.cluster_columns)) / config.cluster_rows / min(waves, across),
+    at_edge = np.maximum(
+        np.minimum(1, (spanned_m - problem.m) / table.rows) * table.of_a / np.minimum(waves, down),
+        np.minimum(1, (spanned_n - problem.n) / table.columns) * table.of_b / np.minimum(waves, across),
     )
-    issuing = COSTS.row_issued * straddling * (of_a + of_b) + COSTS.row_filled * at_edge
-    return _slowest(COSTS.sharpness, multiplying, COSTS.step, in_shared, issuing, fetching, filling)
+    issuing = COSTS.row_issued * straddling * asked + COSTS.row_filled * at_edge
+    return _slowest(COSTS.sharpness, table.least_step, issuing, fetching, filling)
 
 
-def _slowest(sharpness: float, *times: float) -> float:
+def _slowest(sharpness: float, *times: Any) -> Any:
     """A maximum that the runners-up raise a little, since units which work side by side hold each other up."""
     return sum(time**sharpness for time in times) ** (1 / sharpness)

@@ -9,17 +9,26 @@ import numba_archtarget as nat
 
 from . import operands
 from .operands import HALVES, OperandError
+from .planning import WORKSPACE_ALIGNMENT
 
 FP8 = ("float8_e4m3", "float8_e5m2")
 BYTES = ("int8", "uint8")
+SINGLES, DOUBLES = ("float32", "complex64"), ("float64", "complex128")
+WIDE = (*SINGLES, *DOUBLES)
+OPERAND_TYPES = (*HALVES, *FP8, *BYTES, *WIDE)
+_PRECISIONS = {"tf32": ("float32",), "float64": WIDE}  # and the operands that each is for
 _FLOAT_RESULTS = (*HALVES, "float32")
 _RANKS = range(1, 33)
 
 
 def result(a: Any, b: Any, out_dtype: Any, is_finished: bool) -> tuple[tuple[int, ...], str]:
     """The shape and the type of `a @ b`, once both are checked. `is_finished` if there are scales or an epilogue."""
-    a = operands.view("a", a, (*HALVES, *FP8, *BYTES), _RANKS)
+    a = operands.view("a", a, OPERAND_TYPES, _RANKS)
     b = operands.view("b", b, next((kind for kind in (FP8, BYTES) if a.dtype in kind), [a.dtype]), _RANKS)
+    if is_finished and a.dtype.startswith("complex"):
+        raise OperandError(
+            f"Scales and epilogues are for real sums, but `a` holds {a.dtype}. Apply them to the result."
+        )
     return _result_shape(a, b), _result_type(a, out_dtype, is_finished)
 
 
@@ -56,21 +65,62 @@ def _result_shape(a: nat.ArrayView, b: nat.ArrayView) -> tuple[int, ...]:
 
 def _result_types(a: nat.ArrayView, is_finished: bool) -> tuple[str, ...]:
     """The default comes first. Scales and epilogues give floats, which int32 would cut short in silence."""
+    if a.dtype in WIDE:
+        return (a.dtype, *HALVES) if a.dtype == "float32" else (a.dtype,)
     if a.dtype in BYTES:
         return ("int32",) * (not is_finished) + _FLOAT_RESULTS[::-1]
     return tuple(sorted(_FLOAT_RESULTS, key=lambda name: name != a.dtype))
+
+
+def type_name(dtype: Any) -> str:
+    """The name of a type of NumPy, PyTorch or Numba, or of one that is given as text."""
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).strip().lower()
+    return name.removeprefix("torch.").removeprefix("__nv_").replace("e4m3fn", "e4m3")
 
 
 def _result_type(a: nat.ArrayView, out_dtype: Any, is_finished: bool) -> str:
     names = _result_types(a, is_finished)
     if out_dtype is None:
         return names[0]
-    name = np.dtype(out_dtype).name if isinstance(out_dtype, type) else str(out_dtype).strip().lower()
-    name = name.removeprefix("torch.").removeprefix("__nv_")
+    name = type_name(out_dtype)
     if name not in names:
         reason = " With scales or an epilogue, the sums are floats." * (name == "int32" and a.dtype in BYTES)
         raise OperandError(f"`out_dtype` is {' or '.join(sorted(names))}, not {out_dtype}.{reason}")
     return name
+
+
+def precision(given: Any, dtype: str) -> str | None:
+    name = None if given is None else str(given).strip().lower()
+    if name is not None and name not in _PRECISIONS:
+        raise OperandError(f"`precision` is None, {' or '.join(map(repr, _PRECISIONS))}, not {given!r}.")
+    if name and dtype not in _PRECISIONS[name]:
+        raise OperandError(f"precision={name!r} is for {' or '.join(_PRECISIONS[name])}, but `a` holds {dtype}.")
+    return name
+
+
+def is_wide(dtype: str, precision: str | None) -> bool:
+    """Whether the GEMM is one of those for types wider than tf32, whose stores need no TMA."""
+    return dtype in WIDE and precision != "tf32"
+
+
+def workspace_address(given: Any, nbytes: int, stream: Any, **arrays: nat.ArrayView) -> int:
+    """Where `nbytes` start in the caller's workspace."""
+    view = operands.view("workspace", given, None, [1], stream)
+    held = view.shape[0] * view.itemsize
+    if view.readonly or view.strides[0] != view.itemsize or view.address % WORKSPACE_ALIGNMENT:
+        raise OperandError(
+            f"`workspace` must be writable and contiguous, at an address that is a multiple of {WORKSPACE_ALIGNMENT}. "
+            "Pass a whole new array."
+        )
+    if held < nbytes:
+        raise OperandError(
+            f"`workspace` has {held:,} B, but this call needs {nbytes:,} B, as matmul_workspace_bytes says."
+        )
+    operands.require_on(nat.current_device(), workspace=view)
+    for name, array in arrays.items():
+        if operands.overlap(view, array):
+            raise OperandError(f"`workspace` overlaps `{name}`. Use another array.")
+    return view.address
 
 
 def check_epilogue(epilogue: Any, arguments: Any) -> None:
@@ -91,7 +141,8 @@ def scales(scale_a: Any, scale_b: Any, a: Any, b: Any, stream: Any) -> tuple[Any
         if isinstance(scale, numbers.Real):
             alpha *= float(scale)
         elif scale is not None:
-            view, length = operands.view(name, scale, ["float32"], [0, 1, 2], stream), lengths[axis]
+            dtypes = ["float32", *["float64"] * (nat.ArrayView.of(a).dtype == "float64")]
+            view, length = operands.view(name, scale, dtypes, [0, 1, 2], stream), lengths[axis]
             wanted = (1, length) if axis else (length, 1)
             if set(view.shape) <= {1}:
                 arrays[axis] = view.with_layout((), ())

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numba_archtarget as nat
 
-from .operands import has_rows
+from .operands import ALIGNMENT, element_of, has_rows
 
 
 class GemmLayout(NamedTuple):
-    """`c = a @ b` on layouts of three axes, the batch first and the contiguous one last. They hold no arrays."""
+    """`c = a @ b` on layouts of three axes, the batch first and the contiguous one last. They have no address."""
 
     a: nat.ArrayView
     b: nat.ArrayView
@@ -23,8 +23,10 @@ class GemmLayout(NamedTuple):
     offsets: list[tuple[int, ...]]  # in bytes, into the caller's three arrays, for each launch
 
 
-def canonicalize(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, keep_rows: bool) -> GemmLayout:
-    """TMA can read each array, by rows or by columns.
+def canonicalize(
+    a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, keep_rows: bool, out_alignment: int = ALIGNMENT
+) -> GemmLayout:
+    """TMA can read `a` and `b` by rows or by columns, and so can what needs `out_alignment` write `out`.
 
     Unless `keep_rows`, a batch of matrices that meet one `b` may become one tall matrix.
     """
@@ -32,14 +34,14 @@ def canonicalize(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, keep_ro
     (batch, m, _), k = c.shape, a.shape[2]
     if not keep_rows and not b.strides[0] and all(m == 1 or x.strides[0] == m * x.strides[1] for x in (a, c)):
         tall = [x.with_layout((1, batch * m, x.shape[2]), (0, x.strides[m > 1], x.strides[2])) for x in (a, c)]
-        if batch > 1 and all(map(has_rows, tall)):
+        if batch > 1 and has_rows(tall[0]) and has_rows(tall[1], out_alignment):
             (a, c), b = tall, b.with_layout((1, *b.shape[1:]), b.strides)
-    swapped = not has_rows(c)
+    swapped = not has_rows(c, out_alignment)
     if swapped:
         a, b, c = flipped(b), flipped(a), flipped(c)
     a_k_major, b_k_major = not k or has_rows(a), not k or has_rows(flipped(b))
     stored = a if a_k_major else flipped(a), flipped(b) if b_k_major else b, c
-    a, b, c = (_tidied(view, c.address) for view in stored)
+    a, b, c = (_tidied(view) for view in stored)
     return GemmLayout(a, b, c, k, a_k_major, b_k_major, swapped, offsets)
 
 
@@ -47,10 +49,31 @@ def flipped(view: nat.ArrayView) -> nat.ArrayView:
     return view.transpose(*range(view.ndim - 2), view.ndim - 1, view.ndim - 2)
 
 
-def _tidied(view: nat.ArrayView, address: int) -> nat.ArrayView:
+def as_reals(view: nat.ArrayView) -> nat.ArrayView:
+    """A complex array whose last axis is contiguous, as one of twice as many real numbers. Any other as it is."""
+    if not view.dtype.startswith("complex"):
+        return view
+    size = view.itemsize // 2
+    shape, strides = (*view.shape[:-1], 2 * view.shape[-1]), (*view.strides[:-1], size)
+    return dataclasses.replace(view, shape=shape, strides=strides, element=element_of(f"float{8 * size}"))
+
+
+def distinct(view: nat.ArrayView) -> nat.ArrayView:
+    """A batch that repeats one matrix, as a batch of one."""
+    return view.with_layout((view.shape[0] if view.strides[0] else 1, *view.shape[1:]), view.strides)
+
+
+def tensor_map(view: nat.ArrayView, box: tuple[int, ...]) -> nat.TensorMap:
+    """A map cannot be empty, so with K = 0 it has one element."""
+    view = distinct(view) if all(view.shape) else view.with_layout((1, 1, 1), view.strides)
+    # Only the result is stored to, and `matmul` has seen that its rows are whole or padded.
+    return nat.TensorMap(view, box, padded=True)
+
+
+def _tidied(view: nat.ArrayView) -> nat.ArrayView:
     """An axis of one element, and an empty array, may have had any stride, but the kernels step past the edges."""
     outer = (step if n > 1 and all(view.shape) else 0 for n, step in zip(view.shape[:2], view.strides, strict=False))
-    return dataclasses.replace(view, address=address, strides=(*outer, view.itemsize), owner=None)
+    return nat.ArrayView(0, view.shape, (*outer, view.itemsize), view.element, None, view.current_stream)
 
 
 def merge_batches(views: Sequence[nat.ArrayView]) -> tuple[list[nat.ArrayView], list[tuple[int, ...]]]:

@@ -1,17 +1,18 @@
 """`matmul`, which plans its launches once for each layout of its arguments."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numba_archtarget as nat
 
-from . import gemm_arguments, mma_plan, operands, staging, wgmma_plan
-from .gemm_layout import GemmLayout, canonicalize
+from . import gemm_arguments, gemm_plan, operands
 from .operands import ALIGNMENT
+from .planning import Planning, Run, at
 
 _LAYOUTS_KEPT = 1024
 _NO_SCALES: tuple[Any, ...] = None, None, None
+_MEASURE = object()  # as the workspace: return its size, and launch nothing
 _peek = nat.ArrayView.peek  # much quicker than a whole view of a PyTorch tensor
 
 
@@ -21,11 +22,11 @@ class _Plan(NamedTuple):
     device: Any
     spans: tuple[int, ...]  # of each array, the bytes before its address and those from there on
     workspace_bytes: int
-    run: Callable[..., None]  # of the addresses of the workspace, if there is one, and of the arrays
+    run: Run
 
 
 _plans: dict[Hashable, _Plan] = {}
-_results: dict[Hashable, tuple[tuple[int, ...], str]] = {}
+_results: dict[Hashable, tuple[tuple[int, ...], str, bool]] = {}
 
 
 def matmul(
@@ -41,24 +42,30 @@ def matmul(
     out_dtype: Any = None,
     stream: Any = None,
     config: Any = None,
+    precision: str | None = None,
+    workspace: Any = None,
 ) -> Any:
-    """Returns `a @ b` in bf16, fp16, fp8 or int8, for any shapes and strides that `numpy.matmul` takes.
+    """Returns `a @ b` for any shapes and strides that `numpy.matmul` takes.
 
-    An array that TMA cannot read or write in place is copied through a workspace.
+    The operands are floats of 8 to 64 bits, complex numbers or 8-bit integers. float32 and complex64 keep float32's
+    accuracy. `precision="tf32"` trades it for speed, and `precision="float64"` sums exact products in float64.
 
     `scale_a` and `scale_b` are numbers, or float32 arrays with one element, or with one for each row of `a` or column
     of `b`. fp8 partial sums are promoted to a float32 accumulator after every 128 terms, unless `fast_accumulation`
     leaves them in the tensor cores. `config` replaces the tiling that would be chosen.
 
-    The device function `epilogue(x, row, column, *epilogue_args)` maps each scaled float32 sum to what is stored.
+    The device function `epilogue(x, row, column, *epilogue_args)` maps each scaled sum to what is stored.
+
+    A call that needs a workspace allocates it from `a`'s library, unless `workspace` is an array of at least
+    `matmul_workspace_bytes` that nothing else uses until the call's work has ended.
     """
     (a, a_address, a_layout), (b, b_address, b_layout) = _peek(a, stream), _peek(b, stream)
     is_scaled = scale_a is not None or scale_b is not None
     is_finished, is_padded = is_scaled or epilogue is not None, False
     if out is None:
-        key = a_layout, b_layout, out_dtype, is_finished
-        shape, dtype = _results.get(key) or _remember(_results, key, gemm_arguments.result(a, b, *key[2:]))
-        out, is_padded = operands.empty(a, shape, dtype, stream), shape != ()
+        key = a_layout, b_layout, out_dtype, is_finished, precision
+        shape, dtype, is_padded = _results.get(key) or _remember(_results, key, _result(a, b, *key[2:]))
+        out = operands.empty(a, shape, dtype, stream, is_padded)
     c, c_address, c_layout = _peek(out, stream)
     scales, scales_rows = _NO_SCALES, False
     if is_scaled:
@@ -66,7 +73,7 @@ def matmul(
         scales_rows = scales[1] is not None and scales[1].ndim > 0
     if epilogue is not None or epilogue_args:
         gemm_arguments.check_epilogue(epilogue, epilogue_args)
-    options = out_dtype, is_finished, fast_accumulation, epilogue is not None, scales_rows, is_padded, config
+    options = out_dtype, is_finished, precision, fast_accumulation, epilogue is not None, scales_rows, is_padded, config
     misalignments = a_address % ALIGNMENT, b_address % ALIGNMENT, c_address % ALIGNMENT
     plan_key = a_layout, b_layout, c_layout, misalignments, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
     plan = _plans.get(plan_key)
@@ -74,6 +81,8 @@ def matmul(
         plan = _remember(
             _plans, plan_key, _plan(nat.ArrayView.of(a), nat.ArrayView.of(b), nat.ArrayView.of(c), *options)
         )
+    if workspace is _MEASURE:
+        return plan.workspace_bytes
     a_before, a_after, b_before, b_after, c_before, c_after = plan.spans
     c_start, c_end = c_address - c_before, c_address + c_after
     if (c_start < a_address + a_after and a_address - a_before < c_end) or (
@@ -82,11 +91,29 @@ def matmul(
         result = nat.ArrayView.of(c)  # the ranges meet, so see whether elements do
         operands.require_writable(result, result.shape, a=nat.ArrayView.of(a), b=nat.ArrayView.of(b))
     if plan.workspace_bytes:
-        workspace = nat.workspace(plan.workspace_bytes, a, b, c, stream=stream)
-        plan.run(workspace.address, a_address, b_address, c_address, stream, *scales, tuple(epilogue_args), epilogue)
-    else:
-        plan.run(a_address, b_address, c_address, stream, *scales, tuple(epilogue_args), epilogue)
+        workspace = _workspace(plan.workspace_bytes, workspace, a, b, c, stream)
+    plan.run(workspace, a_address, b_address, c_address, stream, *scales, tuple(epilogue_args), epilogue)
     return out
+
+
+def matmul_workspace_bytes(a: Any, b: Any, out: Any = None, **options: Any) -> int:
+    """Returns the bytes of workspace that `matmul` needs with these arguments. It launches and compiles nothing."""
+    return matmul(a, b, out, workspace=_MEASURE, **options)
+
+
+def _workspace(nbytes: int, given: Any, a: Any, b: Any, out: Any, stream: Any) -> nat.ArrayView:
+    if given is None:
+        try:
+            return nat.workspace(nbytes, a, b, out, stream=stream)
+        except Exception as error:  # each library has its own for a lack of memory, and its users catch that one
+            error.add_note(
+                f"matmul could not get its workspace of {nbytes:,} B, and has written nothing. Free some memory, or "
+                'multiply fewer rows at a time. For float32, precision="float64" needs less.'
+            )
+            raise
+    a, b, out = map(nat.ArrayView.of, (a, b, out))
+    address = gemm_arguments.workspace_address(given, nbytes, stream, a=a, b=b, out=out)
+    return at(nat.workspace(0, a, b, out, stream=stream), address)  # which follows the arrays' stream
 
 
 def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
@@ -96,52 +123,28 @@ def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
     return value
 
 
+def _result(a: Any, b: Any, out_dtype: Any, is_finished: bool, precision: Any) -> tuple[tuple[int, ...], str, bool]:
+    """The shape and the type of a new result, and whether its rows are padded, which only TMA's stores need."""
+    shape, dtype = gemm_arguments.result(a, b, out_dtype, is_finished)
+    held = nat.ArrayView.of(a).dtype
+    return shape, dtype, shape != () and not gemm_arguments.is_wide(held, gemm_arguments.precision(precision, held))
+
+
 def _plan(
     a: nat.ArrayView,
     b: nat.ArrayView,
     out: nat.ArrayView,
     out_dtype: Any,
     is_finished: bool,
-    fast_accumulation: bool,
-    has_epilogue: bool,
-    scales_rows: bool,
-    is_padded: bool,
-    config: Any,
+    precision: Any,
+    *rest: Any,
 ) -> _Plan:
     gemm_arguments.check(a, b, out, out_dtype, is_finished)
+    options = gemm_plan.Options(gemm_arguments.precision(precision, a.dtype), *rest)
     if 0 in out.shape:
         return _Plan(None, (0,) * 6, 0, lambda *arguments: None)
-    device, has_wgmma = nat.current_device(), nat.has("wgmma")
-    operands.require_on(device, a=a, b=b, out=out)
+    planning = Planning(nat.current_device())
+    operands.require_on(planning.device, a=a, b=b, out=out)
     spans = tuple(operands.reach(array, side) for array in (a, b, out) for side in (-1, 1))
-    a, b, out = gemm_arguments.as_matrices(a, b, out)
-    only_k_major = a.itemsize == 1  # wgmma transposes no other elements than those of 16 bits
-    staged = (
-        staging.stage_input(a, True if only_k_major else None, like=a),
-        staging.stage_input(b, False if only_k_major else None, like=a),
-        staging.stage_output(out, may_overrun=is_padded or not has_wgmma, like=a),
-    )
-    a, b, out = (each.view if each else view for each, view in zip(staged, (a, b, out), strict=True))
-    layout = canonicalize(a, b, out, has_epilogue or scales_rows)
-    if has_wgmma:
-        promote = a.dtype in gemm_arguments.FP8 and not fast_accumulation
-        launch = wgmma_plan.plan(layout, device, config, promote, has_epilogue)
-    else:
-        launch = mma_plan.plan(layout, device, config)
-    run = _for_callers_arrays(launch, layout)
-    workspace_bytes = sum(each.nbytes for each in staged if each)
-    return _Plan(device, spans, workspace_bytes, staging.around(run, *staged) if workspace_bytes else run)
-
-
-def _for_callers_arrays(launch: Callable[..., None], layout: GemmLayout) -> Callable[..., None]:
-    """Undoes the canonical layout: the launch is repeated for outer axes, and may take the operands swapped."""
-
-    def run(a: int, b: int, c: int, stream: Any, alpha: Any, a_scale: Any, b_scale: Any, *epilogue: Any) -> None:
-        for a_offset, b_offset, c_offset in layout.offsets:
-            left, right = (a + a_offset, b + b_offset) if layout.k else (c, c)  # empty arrays may have no address
-            if layout.swapped:
-                launch(right, left, c + c_offset, stream, alpha, b_scale, a_scale, *epilogue)
-            else:
-                launch(left, right, c + c_offset, stream, alpha, a_scale, b_scale, *epilogue)
-
-    return launch if len(layout.offsets) == 1 and layout.k and not layout.swapped else run
+    run = gemm_plan.plan(a, b, out, options, planning)
+    return _Plan(planning.device, spans, planning.workspace_bytes, run)

@@ -38,11 +38,21 @@ def view(
     return seen
 
 
-def has_rows(array: nat.ArrayView) -> bool:
-    """Whether TMA can read the array with its axes in this order."""
+@functools.cache
+def element_of(dtype: str) -> Any:
+    """The `element` of a view that holds the type of this name."""
+    return nat.ArrayView.of(np.empty(0, f"V{_itemsize(dtype)}")).view(dtype).element
+
+
+def _itemsize(dtype: str) -> int:
+    return 1 if dtype.startswith("float8") else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
+def has_rows(array: nat.ArrayView, alignment: int = ALIGNMENT) -> bool:
+    """Whether TMA, or what needs only this `alignment`, can read the array with its axes in this order."""
     *outer, (width, step) = zip(array.shape, array.strides, strict=True)
-    is_aligned = all(length == 1 or (stride >= 0 and stride % ALIGNMENT == 0) for length, stride in outer)
-    return is_aligned and (width == 1 or step == array.itemsize) and array.address % ALIGNMENT == 0
+    is_aligned = all(length == 1 or (stride >= 0 and stride % alignment == 0) for length, stride in outer)
+    return is_aligned and (width == 1 or step == array.itemsize) and array.address % alignment == 0
 
 
 def require_rows(**arrays: nat.ArrayView) -> None:
@@ -108,13 +118,13 @@ def require_writable(out: nat.ArrayView, shape: tuple[int, ...], **inputs: nat.A
     if 0 not in shape and not _is_distinct(out.shape, out.strides, out.itemsize):
         raise OperandError(f"Elements of `out` share memory: it has the shape {shape} and strides of {out.strides} B.")
     for name, other in inputs.items():
-        if _overlap(out, other):
+        if overlap(out, other):
             raise OperandError(f"`out` overlaps `{name}`, which is still read while it is written. Use another array.")
 
 
-def empty(like: Any, shape: Sequence[int], dtype: str, stream: Any = None) -> Any:
-    """A new array of PyTorch or CuPy if `like` is or views one, else of Numba, with rows padded for TMA."""
-    step = ALIGNMENT // (1 if dtype.startswith("float8") else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize)
+def empty(like: Any, shape: Sequence[int], dtype: str, stream: Any = None, for_tma: bool = True) -> Any:
+    """A new array of PyTorch or CuPy if `like` is or views one, else of Numba. `for_tma` pads its rows."""
+    step = ALIGNMENT // _itemsize(dtype) if for_tma else 1
     padded = (*shape[:-1], *(-(-width // step) * step for width in shape[-1:]))
     try:
         array = nat.ArrayView.empty_like(like, padded, dtype, stream)
@@ -136,7 +146,7 @@ def _is_distinct(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
     return True
 
 
-def _overlap(first: nat.ArrayView, second: nat.ArrayView) -> bool:
+def overlap(first: nat.ArrayView, second: nat.ArrayView) -> bool:
     """Whether two arrays share an element. Different columns of one matrix do not."""
     low, high = sorted((first, second), key=lambda array: array.address)
     if 0 in low.shape + high.shape or high.address - low.address >= reach(low, 1) + reach(high, -1):

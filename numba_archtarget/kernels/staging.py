@@ -1,67 +1,67 @@
-"""Gives each array of a GEMM that TMA cannot read or write a stand-in in the workspace, and plans the copies."""
+"""Gives each array of a GEMM that its kernel cannot read or write a stand-in in the workspace, and plans the copies."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
-
-import numpy as np
 
 import numba_archtarget as nat
 
 from . import operands
 from .gemm_layout import flipped, merge_batches
+from .planning import Planning, Run, at, rounded_up, within
 from .strided_copy import THREADS, copy
 from .tiling import ROW_BYTES
 
 _LONG_ROW_BYTES = 1024  # from here on, rows are padded to L2's lines, which costs under an eighth
-_WORKSPACE_ALIGNMENT = 256
+_WIDEST_UNIT = 8  # bytes that the copy moves at once
 
 
 class Staged(NamedTuple):
     """An array's stand-in."""
 
-    view: nat.ArrayView  # a layout for planning, whose address is only aligned as the real one will be
-    nbytes: int
-    copy: Callable[[int, int, Any], None]  # of the source's address, the target's, and the stream
+    view: nat.ArrayView  # its `address` is an offset in the workspace
+    copy: Callable[[nat.ArrayView, int, Any], None]  # of the workspace, the address of the array, and the stream
 
 
-def stage_input(array: nat.ArrayView, by_rows: bool | None, like: nat.ArrayView) -> Staged | None:
-    """None if TMA reads the array in place. `by_rows` asks for one orientation. `like` lends the workspace."""
+def stage_input(array: nat.ArrayView, by_rows: bool | None, planning: Planning) -> Staged | None:
+    """None if TMA reads the array in place. `by_rows` asks for one orientation."""
     fits = {True: operands.has_rows(array), False: operands.has_rows(flipped(array))}
     if 0 in array.shape or (any(fits.values()) if by_rows is None else fits[by_rows]):
         return None
     batch = (length if stride else 1 for length, stride in zip(array.shape[:-2], array.strides, strict=False))
     distinct = array.with_layout((*batch, *array.shape[-2:]), array.strides)
-    view, nbytes = _stand_in(distinct, _is_by_rows(array) if by_rows is None else by_rows, like)
-    return Staged(view, nbytes, _plan_copy(distinct, view))
+    view = _stand_in(distinct, _is_by_rows(array) if by_rows is None else by_rows, planning)
+    return Staged(view, _plan_copy(distinct, view, planning, inwards=True))
 
 
-def stage_output(array: nat.ArrayView, may_overrun: bool, like: nat.ArrayView) -> Staged | None:
-    """None if the kernel writes the array in place. With `may_overrun`, its rows need not end where a store does."""
-    stored = array if operands.has_rows(array) else flipped(array)
-    if operands.has_rows(stored) and (may_overrun or stored.shape[-1] * array.itemsize % operands.ALIGNMENT == 0):
+def stage_output(array: nat.ArrayView, alignment: int, may_overrun: bool, planning: Planning) -> Staged | None:
+    """None if a kernel that needs this alignment writes the array in place.
+
+    With `may_overrun`, its rows need not end where a store does.
+    """
+    stored = array if operands.has_rows(array, alignment) else flipped(array)
+    if operands.has_rows(stored, alignment) and (may_overrun or stored.shape[-1] * array.itemsize % alignment == 0):
         return None
-    view, nbytes = _stand_in(array, _is_by_rows(array), like)
-    return Staged(view, nbytes, _plan_copy(view, array))
+    view = _stand_in(array, _is_by_rows(array), planning)
+    return Staged(view, _plan_copy(view, array, planning, inwards=False))
 
 
-def around(run: Callable[..., None], a: Staged | None, b: Staged | None, c: Staged | None) -> Callable[..., None]:
-    """`run` between its copies. The new function takes the address of the workspace before those of the arrays."""
-    b_start = a.nbytes if a else 0
-    c_start = b_start + (b.nbytes if b else 0)
+def around(run: Run, a: Staged | None, b: Staged | None, c: Staged | None) -> Run:
+    """`run` between its copies."""
 
-    def staged_run(workspace: int, left: int, right: int, out: int, stream: Any, *finishing: Any) -> None:
+    def staged_run(workspace: nat.ArrayView, left: int, right: int, out: int, stream: Any, *finishing: Any) -> None:
         if a:
-            a.copy(left, workspace, stream)
-            left = workspace
+            a.copy(workspace, left, stream)
+            left = workspace.address + a.view.address
         if b:
-            b.copy(right, workspace + b_start, stream)
-            right = workspace + b_start
-        run(left, right, workspace + c_start if c else out, stream, *finishing)
+            b.copy(workspace, right, stream)
+            right = workspace.address + b.view.address
+        run(workspace, left, right, workspace.address + c.view.address if c else out, stream, *finishing)
         if c:
-            c.copy(workspace + c_start, out, stream)
+            c.copy(workspace, out, stream)
 
-    return staged_run
+    return staged_run if a or b or c else run
 
 
 def _is_by_rows(array: nat.ArrayView) -> bool:
@@ -70,44 +70,40 @@ def _is_by_rows(array: nat.ArrayView) -> bool:
     return across <= down
 
 
-def _stand_in(array: nat.ArrayView, by_rows: bool, like: nat.ArrayView) -> tuple[nat.ArrayView, int]:
+def _stand_in(array: nat.ArrayView, by_rows: bool, planning: Planning) -> nat.ArrayView:
     shape = (array if by_rows else flipped(array)).shape
     row_bytes = shape[-1] * array.itemsize
-    pitch = _rounded_up(row_bytes, ROW_BYTES if row_bytes >= _LONG_ROW_BYTES else operands.ALIGNMENT)
-    strides = *(pitch * math.prod(shape[axis:-1]) for axis in range(1, len(shape))), array.itemsize
-    address = array.address - array.address % _WORKSPACE_ALIGNMENT
-    view = nat.ArrayView(address, shape, strides, array.element, None, like.current_stream, array.device)
-    return view if by_rows else flipped(view), _rounded_up(pitch * math.prod(shape[:-1]), _WORKSPACE_ALIGNMENT)
+    pitch = rounded_up(row_bytes, ROW_BYTES if row_bytes >= _LONG_ROW_BYTES else operands.ALIGNMENT)
+    view = planning.reserve(shape, array.element, pitch, stream_of=array)
+    return view if by_rows else flipped(view)
 
 
-def _rounded_up(number: int, step: int) -> int:
-    return -(-number // step) * step
-
-
-def _plan_copy(source: nat.ArrayView, target: nat.ArrayView) -> Callable[[int, int, Any], None]:
+def _plan_copy(
+    source: nat.ArrayView, target: nat.ArrayView, planning: Planning, inwards: bool
+) -> Callable[[nat.ArrayView, int, Any], None]:
+    """`inwards` if the target is the one in the workspace."""
     if not _is_by_rows(target):
         source, target = flipped(source), flipped(target)
     # Elements that lie off their own alignment move in smaller parts.
     steps = (step for view in (source, target) for n, step in zip(view.shape, view.strides, strict=True) if n > 1)
-    unit = math.gcd(source.itemsize, source.address, target.address, *steps)
+    unit = math.gcd(_WIDEST_UNIT, source.itemsize, source.address, target.address, *steps)
     layouts, offsets = merge_batches([source, target])
     parts = [(read + part, written + part) for read, written in offsets for part in range(0, source.itemsize, unit)]
     turns, (batch, m, n) = not _is_by_rows(source), layouts[0].shape
     rows, columns = shape = (64, 64) if turns or n < 2048 else (8, 512)  # fewer sectors are split between blocks
-    blocks = batch * -(-m // rows) * -(-n // columns)
-    source_at, target_at = (_placing(view, unit) for view in layouts)
+    launcher = planning.launcher(copy, batch * -(-m // rows) * -(-n // columns), THREADS, dependent=False)
+    outside, inside = (_as_bits(view, unit) for view in layouts[:: 1 if inwards else -1])
 
-    def launch(source: int, target: int, stream: Any) -> None:
-        start = copy.configure(blocks, THREADS, stream)
+    def launch(workspace: nat.ArrayView, address: int, stream: Any) -> None:
+        start, views = launcher(stream), (at(outside, address), within(workspace, inside))
+        reading, writing = views if inwards else views[::-1]
         for read, written in parts:
-            start(source_at(source + read), target_at(target + written), shape, turns)
+            start(at(reading, reading.address + read), at(writing, writing.address + written), shape, turns)
 
     return launch
 
 
-def _placing(view: nat.ArrayView, unit: int) -> Callable[[int], nat.ArrayView]:
-    """A function that gives the layout an address, as unsigned integers of `unit` bytes. It keeps no array alive."""
-    bits = nat.ArrayView.of(np.empty(0, f"u{unit}")).element
-    shape, current_stream = view.shape, view.current_stream
-    strides = tuple(step if n > 1 else 0 for n, step in zip(shape, view.strides, strict=True))
-    return lambda address: nat.ArrayView(address, shape, strides, bits, None, current_stream)
+def _as_bits(view: nat.ArrayView, unit: int) -> nat.ArrayView:
+    """The layout as one of unsigned integers of `unit` bytes. It keeps no array alive."""
+    strides = tuple(step if n > 1 else 0 for n, step in zip(view.shape, view.strides, strict=True))
+    return dataclasses.replace(view, strides=strides, element=operands.element_of(f"uint{8 * unit}"), owner=None)

@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     band: Any  # of the swizzled tile order
     first_step: Any  # along K. With K = 0 the only step lies beyond the maps, and adds zeros.
     steps: Any  # of each block
+    parts: Any  # of K, if `parted`. Each gives a matrix of its own, next to the other parts of its batch.
     a_batched: Any  # 0 if all batches share one matrix, else 1
     b_batched: Any
 
@@ -46,6 +47,7 @@ class Form(NamedTuple):
     ragged: bool = False  # the epilogue's indices need clamping
     swapped: bool = False  # the kernel computes the transpose of what the epilogue was written for
     integers: bool = False  # the operands are int8 or uint8
+    parted: bool = False  # blocks take parts of K, whose results `sum_parts.py` adds up
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
@@ -77,7 +79,7 @@ def gemm(
     config: nat.Constant,
 ) -> None:
     """The maps are (batch, ., .). Whatever reaches past their edges, K included, reads as zero and is not written."""
-    batches, m, n, band, first_step, steps, a_batched, b_batched = problem
+    batches, m, n, band, first_step, steps, parts, a_batched, b_batched = problem
     rows, columns, depth, splits = config.rows, config.columns, config.depth, config.splits
     sum_type = int32 if form.integers else float32
     # However the operands are stored, a stage shows them as (M, K) and (K, N).
@@ -99,6 +101,8 @@ def gemm(
             tma.prefetch_map(c)
             for tile in work:
                 batch, top, left = tile.origin
+                if form.parted:
+                    batch, first_step = batch // parts, batch % parts * steps
                 griddepcontrol.wait()  # PDL: all before the first load overlaps the end of the previous kernel
                 for step in dynamic_range(first_step, first_step + steps):
                     a_origin, b_origin = (batch * a_batched, top, step * depth), (batch * b_batched, step * depth, left)

@@ -1,17 +1,17 @@
 """Turns the layouts of three arrays into the tensor maps, the tiling and the launch of Hopper's GEMM."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import numba_archtarget as nat
 
-from . import cost_model
+from . import cost_model, split_k
 from .gemm_arguments import BYTES
-from .gemm_layout import GemmLayout
+from .gemm_layout import GemmLayout, tensor_map
 from .operands import OperandError
+from .planning import Planning, Run
 from .tiling import ROW_BYTES, Config
 from .wgmma_matmul import Form, Problem, gemm
 
@@ -36,13 +36,6 @@ def boxes(config: Config, form: Form) -> tuple[tuple[int, int, int], ...]:
     return a, b, (1, 64, config.store_columns)
 
 
-def _map(view: nat.ArrayView, box: tuple[int, ...]) -> nat.TensorMap:
-    """A batch that repeats one matrix has one. A map cannot be empty, so with K = 0 it has one element."""
-    shape = (view.shape[0] if view.strides[0] else 1, *view.shape[1:]) if all(view.shape) else (1, 1, 1)
-    # Only the result is stored to, and `matmul` has seen that its rows are whole or padded.
-    return nat.TensorMap(view.with_layout(shape, view.strides), box, padded=True)
-
-
 def _checked(config: Any, problem: cost_model.Problem, shared_bytes: int) -> Config:
     if not isinstance(config, Config):
         raise OperandError(f"On Hopper, `config` is a kernels.tiling.Config, not {config!r}.")
@@ -54,33 +47,47 @@ def _checked(config: Any, problem: cost_model.Problem, shared_bytes: int) -> Con
     return config
 
 
-def plan(
-    layout: GemmLayout, device: Any, config: Config | None, promote: bool, has_epilogue: bool
-) -> Callable[..., None]:
-    """A function that launches on three addresses."""
-    a, b, c, k, a_k_major, b_k_major, swapped, _ = layout
-    batch, m, n = c.shape
+def problem_of(layout: GemmLayout, promote: bool, has_epilogue: bool) -> cost_model.Problem:
+    a, b, c = layout[:3]
     on_lines = not (a.strides[1] | b.strides[1]) % ROW_BYTES
-    problem = cost_model.Problem(batch, m, n, k, a.itemsize, c.itemsize, b_k_major, on_lines, promote, has_epilogue)
+    batch, m, n = c.shape
+    return cost_model.Problem(
+        batch, m, n, layout.k, a.itemsize, c.itemsize, layout.b_k_major, on_lines, promote, has_epilogue
+    )
+
+
+def plan(
+    layout: GemmLayout, planning: Planning, config: Config | None, parts: int, promote: bool, has_epilogue: bool
+) -> Run:
+    """Without a `config`, the cost model chooses it and the `parts` of K."""
+    device, problem = planning.device, problem_of(layout, promote, has_epilogue)
     if config is None:
-        config = cost_model.choose(problem, device.sm_count, device.max_shared_bytes)
+        config, parts = cost_model.choose(problem, device.sm_count, device.max_shared_bytes)
     else:
-        config = _checked(config, problem, device.max_shared_bytes)
+        config = _checked(config, problem._replace(out_itemsize=4) if parts > 1 else problem, device.max_shared_bytes)
+    if parts == 1:
+        return _plan_kernel(layout, planning, config, 1, promote, has_epilogue)
+    partial = split_k.partial_layout(layout, planning, parts, "int32" if layout.a.dtype in BYTES else "float32")
+    return split_k.around(_plan_kernel(partial, planning, config, parts, promote, False), layout, partial, planning)
+
+
+def _plan_kernel(
+    layout: GemmLayout, planning: Planning, config: Config, parts: int, promote: bool, has_epilogue: bool
+) -> Run:
+    a, b, c, k, a_k_major, b_k_major, swapped, _ = layout
+    (batch, m, n), sm_count = c.shape, planning.device.sm_count
     down, across = config.tiles(m, n)
     ragged = bool(m % (config.rows * config.cluster_rows) or n % (config.columns * config.cluster_columns))
-    form = Form(a_k_major, b_k_major, promote, ragged and has_epilogue, swapped and has_epilogue, a.dtype in BYTES)
-    a_map, b_map, c_map = map(_map, (a, b, c), boxes(config, form))
-    count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits)))
-    band = config.band(device.sm_count)
-    sizes = Problem(*map(np.int32, (batch, m, n, band, k == 0, steps, a.strides[0] > 0, b.strides[0] > 0)))
-    clusters = count if config.splits > 1 else min(count, config.clusters_at_once(device.sm_count))
-    configure = functools.partial(
-        kernel_for(config).configure, clusters * config.blocks, config.threads, dependent=True
-    )
-    on_current_stream = configure()
+    finishing = ragged and has_epilogue, swapped and has_epilogue
+    form = Form(a_k_major, b_k_major, promote, *finishing, a.dtype in BYTES, parts > 1)
+    a_map, b_map, c_map = map(tensor_map, (a, b, c), boxes(config, form))
+    count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits * parts)))
+    band = config.band(sm_count)
+    sizes = Problem(*map(np.int32, (batch, m, n, band, k == 0, steps, parts, a.strides[0] > 0, b.strides[0] > 0)))
+    clusters = count if config.splits > 1 else min(count, config.clusters_at_once(sm_count))
+    launcher = planning.launcher(kernel_for(config), clusters * config.blocks, config.threads)
 
-    def launch(a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
-        start = on_current_stream if stream is None else configure(stream)
-        start(a_map.at(a), b_map.at(b), c_map.at(c), sizes, *finishing, form, config)
+    def launch(workspace: Any, a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
+        launcher(stream)(a_map.at(a), b_map.at(b), c_map.at(c), sizes, *finishing, form, config)
 
     return launch

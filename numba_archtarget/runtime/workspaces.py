@@ -48,8 +48,12 @@ def workspace(nbytes: int, *arrays: Any, stream: Any = None) -> ArrayView:
     current_stream = views[0].current_stream
     if handle:
         driver.current_context()  # a new thread has none yet
-    if nbytes and ordering.is_capturing(handle):
-        return ArrayView(_held_by_graph(nbytes, handle), (nbytes,), (1,), dtypes.of("uint8"), None, current_stream)
+    if ordering.is_capturing(handle):
+        # Then a launch with the workspace is captured too, even if it has none of the capturing library's arrays.
+        libraries = filter(None, (view.current_stream for view in views))
+        current_stream = next((each for each in libraries if each() == handle), current_stream)
+        address = _held_by_graph(nbytes, handle) if nbytes else 0
+        return ArrayView(address, (nbytes,), (1,), dtypes.of("uint8"), None, current_stream)
     stream = None if current_stream and current_stream() == handle else handle or ordering.LEGACY
     return ArrayView.of(ArrayView.empty_like(views[0], (nbytes,), "uint8", stream))
 

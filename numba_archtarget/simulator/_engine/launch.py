@@ -74,7 +74,7 @@ class Launch:
         self.parameters = self.grid_workspace = 0
         self._started, self._count, self._ticks = 0, math.prod(self.clusters), 0
         resident = model.resident_blocks(self.threads, kernel.static_bytes + shape.shared_bytes) * model.sm_count
-        self._resident = resident // self.cluster_blocks
+        self._resident = max(1, resident // self.cluster_blocks)  # a GPU with a lowered `sm_count` may hold less
         self._waves: list[Wave] = []
         if shape.cooperative and self._count > self._resident:
             raise SimulationError(

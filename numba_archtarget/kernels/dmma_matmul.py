@@ -1,0 +1,151 @@
+"""The GEMM of float64 and complex128, by the tensor cores' float64 `mma.sync` (DMMA). It needs sm_90 or later.
+
+It also takes float32 and complex64, whose products are then exact, and whose sums are rounded only at the end.
+A DMMA takes so long that one thread can start all the TMA loads on the side, so the kernel has no producer.
+"""
+
+from typing import Any, NamedTuple
+
+from numba import float64
+
+import numba_archtarget as nat
+from numba_archtarget import static_range
+from numba_archtarget.device import (
+    epilogue,
+    fragments,
+    griddepcontrol,
+    memory,
+    mma,
+    pipeline,
+    schedules,
+    tiles,
+    warpgroup,
+)
+from numba_archtarget.device.loops import dynamic_range
+
+DEPTH = 16  # of a tile along K
+
+
+class Config(NamedTuple):
+    """One block's tile of `rows` x `columns`, that of each of its warps, and the `stages` of its pipeline.
+
+    A complex element counts as two columns.
+    """
+
+    rows: int
+    columns: int
+    warp_rows: int
+    warp_columns: int
+    stages: int
+
+    @property
+    def warps(self) -> int:
+        """The warps of a block."""
+        return (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
+
+
+class Problem(NamedTuple):
+    """The sizes of one launch, each an int32."""
+
+    first_step: Any  # along K. With K = 0 the only step lies beyond the maps, and adds zeros.
+    steps: Any  # of each block
+    parts: Any  # of K. Each gives a matrix of its own, next to the other parts of its batch.
+    a_batched: Any  # 0 if all batches share one matrix, else 1
+    b_batched: Any
+
+
+class Form(NamedTuple):
+    """What is fixed about the operands when the kernel is compiled."""
+
+    a_k_major: bool
+    b_k_major: bool
+    reals: int = 1  # in an element: 2 if it is complex, and then the last axis of each array counts reals
+    swapped: bool = False  # the kernel computes the transpose of what the epilogue was written for
+
+
+@nat.jit(device=True, forceinline=True, default_bits=32)
+def element(row: int, column: int, tile: Any, panel_rows: int) -> Any:
+    """Reads `tile[row, column]`. The swizzle repeats with every 8 rows and every panel, so reads share addresses."""
+    width = tile.swizzle * 8 // tile.dtype.bitwidth
+    beyond = ((row & -8) + column // width * panel_rows) * tile.swizzle
+    return float64(memory.load(tile.address_of(row & 7, column % width), beyond, 1, tile.dtype)[0])
+
+
+@nat.jit(device=True, forceinline=True, default_bits=32)
+def load(tile: Any, start: int, count: int, half: int, part: int, k_major: bool, reals: int) -> Any:
+    """Returns `count` rows of A, or of B.T, for one half of a step along K. `part` is 1 for the imaginary parts."""
+    layout = fragments.mma_layout()
+    row, place = fragments.row_indices(count, layout=layout), fragments.column_indices(8, layout=layout)
+    # Any order of K gives the same sum. In this one no lanes share a bank, whichever way the tile is stored.
+    lane, turn = place // 2, 2 * half + place % 2
+    k = (lane & 1) + 2 * (lane ^ turn) + 4 * (lane & 2)
+    if k_major:
+        return fragments.apply(element, row, reals * k + part, args=(tile.rows(start, count), len(tile)))
+    return fragments.apply(element, k, reals * row + part, args=(tile.columns(reals * start, reals * count), DEPTH))
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    out: Any,
+    problem: Problem,
+    wanted: Any,
+    alpha: Any,
+    a_scale: Any,
+    b_scale: Any,
+    extras: tuple[Any, ...],
+    function: nat.Constant,
+    form: nat.Constant,
+    config: nat.Constant,
+) -> None:
+    """The maps are (batch, ., .), and so is `out`.
+
+    `wanted` is None, or has a flag for each tile of the result. Only the tiles with a flag are then computed.
+    """
+    (rows, columns, warp_rows, warp_columns, stages), (a_k_major, b_k_major, reals, swapped) = config, form
+    first_step, steps, parts, a_batched, b_batched = problem
+    index, top, left = schedules.Banded(out.shape[1], out.shape[2], (rows, columns)).origin
+    griddepcontrol.wait()
+    griddepcontrol.launch_dependents()
+    if wanted is not None and not wanted[index, top // rows, left // columns]:
+        return
+    left, columns, warp_columns = left // reals, columns // reals, warp_columns // reals  # now in elements
+    a_tile = tiles.layout((rows, reals * DEPTH) if a_k_major else (DEPTH, reals * rows), a.dtype, a.swizzle)
+    b_tile = tiles.layout((columns, reals * DEPTH) if b_k_major else (DEPTH, reals * columns), b.dtype, b.swizzle)
+    ring = pipeline.ring(stages, a_tile, b_tile, consumer_warps=config.warps)
+    batch, part = divmod(index, parts)
+    warp = warpgroup.warp()
+    across, down = divmod(warp, rows // warp_rows)
+    below, beside = down * warp_rows, across * warp_columns
+    real, imaginary = (
+        mma.accumulator(warp_rows, warp_columns, float64),
+        mma.accumulator(warp_rows, warp_columns, float64),
+    )
+
+    for ahead in dynamic_range(steps + stages - 1):  # the loads run `stages - 1` steps ahead of the MMAs
+        if ahead >= stages - 1:
+            a_part, b_part = ring.wait().tiles
+            for half in static_range(2):
+                x = load(a_part, below, warp_rows, half, 0, a_k_major, reals)
+                y = load(b_part, beside, warp_columns, half, 0, b_k_major, reals).T
+                mma.multiply(real, x, y)
+                if reals == 2:
+                    y_imaginary = load(b_part, beside, warp_columns, half, 1, b_k_major, reals).T
+                    mma.multiply(imaginary, x, y_imaginary)
+                    x_imaginary = load(a_part, below, warp_rows, half, 1, a_k_major, reals)
+                    mma.multiply(imaginary, x_imaginary, y)
+                    mma.multiply(real, x_imaginary, -y_imaginary)
+            ring.release()
+        if warp == 0 and ahead < steps and warpgroup.elect_in_warp():
+            k = (first_step + part * steps + ahead) * DEPTH
+            a_origin = (batch * a_batched, top, reals * k) if a_k_major else (batch * a_batched, k, reals * top)
+            b_origin = (batch * b_batched, left, reals * k) if b_k_major else (batch * b_batched, k, reals * left)
+            ring.load((a, a_origin), (b, b_origin))
+
+    origin = top + below, left + beside
+    finish = epilogue.prepare(function, extras, alpha, a_scale, b_scale, out.shape[1:], swapped)
+    if reals == 2:
+        real.store(out[index, :, ::2], origin)
+        imaginary.store(out[index, :, 1::2], origin)
+    else:  # an epilogue gets float32 of float32 operands, whichever kernel multiplies them
+        finish.apply(real if function is None else real.astype(a.dtype), origin).store(out[index], origin)

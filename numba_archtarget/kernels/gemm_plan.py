@@ -1,0 +1,84 @@
+"""Plans a GEMM for three layouts: what is copied, which kernels multiply, and how much workspace they need."""
+
+from typing import Any, NamedTuple
+
+import numba_archtarget as nat
+
+from . import dmma_plan, gemm_arguments, halves_plan, mma_plan, operands, staging, wgmma_plan
+from .gemm_arguments import FP8, SINGLES
+from .gemm_layout import GemmLayout, canonicalize
+from .operands import HALVES, OperandError
+from .planning import Planning, Run
+
+_WORTH_HALVES = 0.8  # of the safe kernel's time. The splits are wasted on data that needs that kernel anyway.
+
+
+class Options(NamedTuple):
+    """What a plan depends on, beside the arrays and the GPU."""
+
+    precision: str | None = None
+    fast_accumulation: bool = False
+    has_epilogue: bool = False
+    scales_rows: bool = False
+    is_padded: bool = False  # the bytes after each row of the result, up to a multiple of 16, are its own
+    config: Any = None
+    parts: int = 1  # of K, with a `config`
+
+
+def plan(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, options: Options, planning: Planning) -> Run:
+    """The arrays have passed `gemm_arguments.check`, and `out` is not empty."""
+    a, b, out = gemm_arguments.as_matrices(a, b, out)
+    is_wide, has_wgmma = gemm_arguments.is_wide(a.dtype, options.precision), planning.has("wgmma")
+    if not (planning.has("mma.sync.f64") if is_wide else has_wgmma or a.dtype in HALVES):
+        needs = "sm_90 or later" if is_wide else "wgmma, which only sm_90a has"
+        raise OperandError(f"matmul of {options.precision or a.dtype} needs {needs}. Use {' or '.join(HALVES)} here.")
+    only_k_major = a.itemsize != 2 and not is_wide  # wgmma transposes no other elements than those of 16 bits
+    alignment = out.itemsize if is_wide else operands.ALIGNMENT
+    staged = (
+        staging.stage_input(a, True if only_k_major else None, planning),
+        staging.stage_input(b, False if only_k_major else None, planning),
+        staging.stage_output(out, alignment, options.is_padded or not has_wgmma, planning),
+    )
+    a, b, out = (each.view if each else view for each, view in zip(staged, (a, b, out), strict=True))
+    layout = canonicalize(a, b, out, options.has_epilogue or options.scales_rows, alignment)
+    if is_wide:
+        run = _plan_wide(layout, options, planning)
+    elif has_wgmma:
+        promote = a.dtype in FP8 and not options.fast_accumulation
+        run = wgmma_plan.plan(layout, planning, options.config, options.parts, promote, options.has_epilogue)
+    else:
+        run = mma_plan.plan(layout, planning, options.config)
+    return staging.around(_for_callers_arrays(run, layout), *staged)
+
+
+def _plan_wide(layout: GemmLayout, options: Options, planning: Planning) -> Run:
+    may_split = layout.a.dtype in SINGLES and options.precision is None and planning.has("wgmma")
+    config, parts = options.config, options.parts
+    if config is None:
+        safe, fast = (
+            dmma_plan.choose(layout, planning.device),
+            may_split and halves_plan.choose(layout, planning.device),
+        )
+        _, config, parts = fast if fast and fast.cycles < _WORTH_HALVES * safe.cycles else safe
+    if isinstance(config, halves_plan.Config) and may_split and layout.k:
+        return halves_plan.plan(layout, planning, config, parts)
+    if config not in dmma_plan.CONFIGS or not isinstance(config, dmma_plan.Config):
+        raise OperandError(f"{config!r} is no tiling for {layout.a.dtype}. Leave `config` out.")
+    return dmma_plan.plan(layout, planning, config, parts)
+
+
+def _for_callers_arrays(launch: Run, layout: GemmLayout) -> Run:
+    """Undoes the canonical layout: the launch is repeated for outer axes, and may take the operands swapped."""
+
+    def run(
+        workspace: Any, a: int, b: int, c: int, stream: Any, alpha: Any, a_scale: Any, b_scale: Any, *epilogue: Any
+    ) -> None:
+        for a_offset, b_offset, c_offset in layout.offsets:
+            # Empty arrays may have no address, and nothing is read of them.
+            left, right = (a + a_offset, b + b_offset) if layout.k else (c - c % operands.ALIGNMENT,) * 2
+            if layout.swapped:
+                launch(workspace, right, left, c + c_offset, stream, alpha, b_scale, a_scale, *epilogue)
+            else:
+                launch(workspace, left, right, c + c_offset, stream, alpha, a_scale, b_scale, *epilogue)
+
+    return launch if len(layout.offsets) == 1 and layout.k and not layout.swapped else run

@@ -1,0 +1,57 @@
+"""What the planners of a GEMM's kernels share: the GPU, the parts of the workspace, and how a kernel is launched."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba_archtarget as nat
+
+WORKSPACE_ALIGNMENT = 256
+
+# A planned GEMM takes the workspace, the addresses of a, b and c, the stream, and then what finishes the sums:
+# alpha, a_scale, b_scale, the epilogue's arguments and the epilogue.
+Run = Callable[..., None]
+UNFINISHED: tuple[Any, ...] = None, None, None, (), None
+
+
+class Planning:
+    """One GEMM's planning. Its planners reserve parts of one workspace here, and ask here for their launches."""
+
+    def __init__(self, device: Any) -> None:
+        self.device, self.workspace_bytes = device, 0
+
+    def has(self, feature: str) -> bool:
+        return nat.has(feature)
+
+    def reserve(self, shape: Sequence[int], element: Any, pitch: int = 0, stream_of: Any = None) -> nat.ArrayView:
+        """An array in the workspace, whose `address` is its offset there. `pitch` is the stride of padded rows.
+
+        One that stands in for a caller's array follows the stream of that view, `stream_of`.
+        """
+        pitch = pitch or shape[-1] * element.itemsize
+        strides = *(pitch * math.prod(shape[axis:-1]) for axis in range(1, len(shape))), element.itemsize
+        offset = self.workspace_bytes
+        self.workspace_bytes += rounded_up(pitch * math.prod(shape[:-1]), WORKSPACE_ALIGNMENT)
+        return nat.ArrayView(offset, tuple(shape), strides, element, None, stream_of and stream_of.current_stream)
+
+    def launcher(self, kernel: Any, blocks: int, threads: int, dependent: bool = True) -> Callable[[Any], Any]:
+        """A function of the stream that gives the configured kernel."""
+        configure = functools.partial(kernel.configure, blocks, threads, dependent=dependent)
+        on_current_stream = configure()
+        return lambda stream: on_current_stream if stream is None else configure(stream)
+
+
+def at(layout: nat.ArrayView, address: int) -> nat.ArrayView:
+    """A view with this layout that keeps no array alive."""
+    return nat.ArrayView(address, layout.shape, layout.strides, layout.element, None, layout.current_stream)
+
+
+def within(workspace: nat.ArrayView, reserved: nat.ArrayView) -> nat.ArrayView:
+    """A reserved array in this call's workspace. A launch that takes it is in order with the workspace's stream."""
+    address = workspace.address + reserved.address
+    return nat.ArrayView(address, reserved.shape, reserved.strides, reserved.element, None, workspace.current_stream)
+
+
+def rounded_up(number: int, step: int) -> int:
+    return -(-number // step) * step

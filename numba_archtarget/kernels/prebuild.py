@@ -1,0 +1,158 @@
+"""Builds the kernels that `matmul` may choose on Hopper into the disk cache, with no GPU."""
+
+import inspect
+import itertools
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any
+
+from numba import typeof
+from tqdm import tqdm
+
+import numba_archtarget as nat
+
+from . import cost_model, dmma_plan, gemm_arguments, gemm_plan, halves_plan
+from .gemm_layout import flipped
+from .operands import ALIGNMENT, OperandError, element_of
+from .planning import UNFINISHED, Planning, rounded_up
+
+LAYOUTS = ("nn", "nt", "tn", "tt")
+_TARGET = "sm_90a"
+_HOPPER = SimpleNamespace(sm_count=132, max_shared_bytes=227 * 1024)  # the SMs change no kernel's code
+# Batches, M, N and K, which between them give the arrays each of Numba's layouts, and need each kind of copy.
+_SIZES = [(batch, *sizes) for batch in (1, 3) for sizes in itertools.product((64, 67, 2051), repeat=3)]
+_Build = tuple[Any, tuple[Any, ...]]  # a kernel and its argument types
+
+
+def prebuild_matmul(
+    dtypes: Sequence[Any],
+    layouts: Sequence[str] = ("nn", "nt"),
+    *,
+    out_dtype: Any = None,
+    precision: str | None = None,
+    workers: int | None = None,
+    progress: bool = True,
+) -> int:
+    """Builds every kernel that `matmul` may choose on Hopper into the disk cache, and returns how many there are.
+
+    It needs no GPU. Calls with contiguous matrices of any size then compile nothing, unless they have scales, an
+    epilogue or `fast_accumulation`.
+
+    Args:
+        dtypes: The element types of the operands.
+        layouts: A letter for `a` and one for `b`: "n" if it is stored by rows, and "t" if by columns, as `x.T` is.
+        out_dtype: As for `matmul`.
+        precision: As for `matmul`.
+        workers: How many processes build at once. By default there is one for each CPU.
+        progress: Whether to show a progress bar.
+    """
+    if workers is not None and workers < 1:
+        raise OperandError(f"`workers` is the number of builds that run at once, so it cannot be {workers}.")
+    names = [gemm_arguments.type_name(each) for each in _listed(dtypes)]
+    request = names, _listed(layouts), out_dtype and gemm_arguments.type_name(out_dtype), precision
+    count = len(builds(*request))
+    shares = min(count, workers or os.cpu_count() or 1)
+    # Processes, because Numba's typing holds the GIL. Those of `multiprocessing` would run the caller's script again.
+    program = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as module; module.build_share(sys.argv[1])"
+
+    def run(share: int) -> None:
+        command = [sys.executable, "-c", program, json.dumps([request, share, shares]), *sys.path]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+            for _ in process.stdout:
+                bar.update()
+        if process.returncode:
+            raise nat.Error(
+                f"A process that builds matmul's kernels ended with {process.returncode}. See its log above."
+            )
+
+    with (
+        tqdm(total=count, desc="matmul", unit="kernel", disable=not progress) as bar,
+        ThreadPoolExecutor(shares or 1) as pool,
+    ):
+        list(pool.map(run, range(shares)))
+    return count
+
+
+def build_share(text: str) -> None:
+    """What one process does. It prints a line for each kernel."""
+    request, share, shares = json.loads(text)
+    for kernel, argtypes in builds(*request)[share::shares]:
+        nat.compile(kernel, argtypes, _TARGET)
+        print(flush=True)
+
+
+def builds(dtypes: Sequence[str], layouts: Sequence[str], out_dtype: Any, precision: Any) -> list[_Build]:
+    recording = Recording()
+    for dtype, given in itertools.product(dtypes, layouts):
+        if (layout := str(given).strip().lower()) not in LAYOUTS:
+            raise OperandError(f"A layout is {', '.join(LAYOUTS[:-1])} or {LAYOUTS[-1]}, not {given!r}.")
+        if dtype not in gemm_arguments.OPERAND_TYPES:
+            raise OperandError(f"matmul takes {' or '.join(gemm_arguments.OPERAND_TYPES)}, not {dtype}.")
+        options = gemm_plan.Options(gemm_arguments.precision(precision, dtype))
+        is_wide = gemm_arguments.is_wide(dtype, options.precision)
+        for sizes in _SIZES:
+            arrays = recording.arrays(sizes, dtype, layout, out_dtype, is_padded=not is_wide)
+            # Only the wide types' kernels take arrays, and so depend on more than the tiling.
+            tilings = _wide_tilings(dtype, options) if is_wide else _wgmma_tilings(*arrays, layout)
+            for config, parts in tilings if is_wide or sizes[1:] in ((64,) * 3, (67,) * 3) else [(None, 1)]:
+                recording.record(*arrays, options._replace(is_padded=not is_wide, config=config, parts=parts))
+            if not is_wide:
+                recording.record(*recording.arrays(sizes, dtype, layout, out_dtype, is_padded=False), options)
+    return list(recording.builds)
+
+
+def _listed(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple | set) else [given]
+
+
+def _wide_tilings(dtype: str, options: gemm_plan.Options) -> Iterator[tuple[Any, int]]:
+    may_split = dtype in gemm_arguments.SINGLES and options.precision is None
+    return itertools.product([*dmma_plan.CONFIGS, *halves_plan.CONFIGS * may_split], (1, 2))
+
+
+def _wgmma_tilings(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, layout: str) -> Iterator[tuple[Any, int]]:
+    b_k_major, promote = layout[1] == "t" or a.itemsize != 2, a.dtype in gemm_arguments.FP8
+    problem = cost_model.Problem(0, 0, 0, 0, a.itemsize, out.itemsize, b_k_major, promote=promote)
+    return ((each.config, 1 + each.is_parted) for each in cost_model.candidates(problem, _HOPPER.max_shared_bytes))
+
+
+class Recording(Planning):
+    """A planning for Hopper whose launches only note their kernels and argument types."""
+
+    def __init__(self) -> None:
+        super().__init__(_HOPPER)
+        self.builds: dict[_Build, None] = {}
+
+    def has(self, feature: str) -> bool:
+        return True
+
+    def launcher(self, kernel: Any, blocks: int, threads: int, dependent: bool = True) -> Callable[[Any], Any]:
+        def note(*arguments: Any) -> None:
+            pairs = zip(inspect.get_annotations(kernel.py_func).values(), arguments, strict=False)
+            self.builds[kernel, tuple((kind if kind is nat.Constant else typeof)(x) for kind, x in pairs)] = None
+
+        return lambda stream: note
+
+    def record(self, a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, options: gemm_plan.Options) -> None:
+        workspace = nat.ArrayView(0, (), (), element_of("uint8"))
+        gemm_plan.plan(a, b, out, options, self)(workspace, a.address, b.address, out.address, None, *UNFINISHED)
+
+    def arrays(
+        self, sizes: Sequence[int], dtype: str, layout: str, out_dtype: Any, is_padded: bool
+    ) -> tuple[nat.ArrayView, nat.ArrayView, nat.ArrayView]:
+        """The layouts of contiguous operands and of their result."""
+        (batch, m, n, k), element = sizes, element_of(dtype)
+        a, b = (
+            flipped(self.reserve((batch, *shape[::-1]), element))
+            if letter == "t"
+            else self.reserve((batch, *shape), element)
+            for letter, shape in zip(layout, [(m, k), (k, n)], strict=True)
+        )
+        result = element_of(gemm_arguments.result(a, b, out_dtype, False)[1])
+        pitch = rounded_up(n * result.itemsize, ALIGNMENT if is_padded else 1)
+        return a, b, self.reserve((batch, m, n), result, pitch)
