@@ -21,6 +21,7 @@ import numba_archtarget as nat
 from numba_archtarget.device import approx
 from numba_archtarget.kernels import matmul, wgmma_plan
 from numba_archtarget.kernels.gemm_layout import canonicalize
+from numba_archtarget.kernels.planning import UNFINISHED, Planning
 from numba_archtarget.kernels.tiling import Config
 
 # M, N and K.
@@ -144,7 +145,7 @@ def profile_row(shape):
         for name, kernel in {"ours": profiled, "no profile": plain}.items():
             layout = canonicalize(*map(nat.ArrayView.of, sets[0]), keep_rows=False)
             with mock.patch.object(wgmma_plan, "kernel_for", lambda config, kernel=kernel: kernel):
-                launch = wgmma_plan.plan(layout, nat.current_device(), config, False, False)
+                launch = wgmma_plan.plan(layout, Planning(nat.current_device()), config, 1, False, False)
             contenders[name] = functools.partial(launch_planned, launch)
         with contextlib.redirect_stdout(sys.stderr):
             times = timing.seconds(contenders, sets)
@@ -156,7 +157,7 @@ def profile_row(shape):
 
 
 def launch_planned(launch, *arrays):
-    launch(*(each.data_ptr() for each in arrays), torch.cuda.current_stream().cuda_stream, None, None, None, (), None)
+    launch(None, *(each.data_ptr() for each in arrays), torch.cuda.current_stream().cuda_stream, *UNFINISHED)
 
 
 def first_call(whose):

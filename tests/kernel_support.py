@@ -64,7 +64,7 @@ class Framed:
         self._before = np.full((*(length + 1 for length in outer), width // 16 * 16 + 16), poison_of(values.dtype))
         self._inside = tuple(map(slice, stored.shape))
         self._before[self._inside] = stored
-        self._memory = cuda.to_device(self._before.view(f"u{values.itemsize}"))
+        self._memory = cuda.to_device(self._before.view(f"u{values.itemsize}" if values.itemsize < 8 else values.dtype))
         whole = nat.ArrayView.of(self._memory).view(values.dtype)
         self.view = whole.with_layout(stored.shape, self._before.strides).transpose(*self._back)
 

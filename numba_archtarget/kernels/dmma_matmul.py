@@ -23,8 +23,6 @@ from numba_archtarget.device import (
 )
 from numba_archtarget.device.loops import dynamic_range
 
-DEPTH = 16  # of a tile along K
-
 
 class Config(NamedTuple):
     """One block's tile of `rows` x `columns`, that of each of its warps, and the `stages` of its pipeline.
@@ -37,6 +35,7 @@ class Config(NamedTuple):
     warp_rows: int
     warp_columns: int
     stages: int
+    depth: int = 16  # of a tile along K, and a multiple of 16
 
     @property
     def warps(self) -> int:
@@ -72,16 +71,16 @@ def element(row: int, column: int, tile: Any, panel_rows: int) -> Any:
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
-def load(tile: Any, start: int, count: int, half: int, part: int, k_major: bool, reals: int) -> Any:
-    """Returns `count` rows of A, or of B.T, for one half of a step along K. `part` is 1 for the imaginary parts."""
+def load(tile: Any, start: int, count: int, group: int, part: int, k_major: bool, reals: int) -> Any:
+    """Returns `count` rows of A, or of B.T, for one `group` of 8 along K. `part` is 1 for the imaginary parts."""
     layout = fragments.mma_layout()
     row, place = fragments.row_indices(count, layout=layout), fragments.column_indices(8, layout=layout)
     # Any order of K gives the same sum. In this one no lanes share a bank, whichever way the tile is stored.
-    lane, turn = place // 2, 2 * half + place % 2
-    k = (lane & 1) + 2 * (lane ^ turn) + 4 * (lane & 2)
+    lane, turn = place // 2, group % 2 * 2 + place % 2
+    k = group // 2 * 16 + (lane & 1) + 2 * (lane ^ turn) + 4 * (lane & 2)
     if k_major:
         return fragments.apply(element, row, reals * k + part, args=(tile.rows(start, count), len(tile)))
-    return fragments.apply(element, k, reals * row + part, args=(tile.columns(reals * start, reals * count), DEPTH))
+    return fragments.apply(element, k, reals * row + part, args=(tile.columns(reals * start, reals * count), len(tile)))
 
 
 def gemm(
@@ -102,7 +101,7 @@ def gemm(
 
     `wanted` is None, or has a flag for each tile of the result. Only the tiles with a flag are then computed.
     """
-    (rows, columns, warp_rows, warp_columns, stages), (a_k_major, b_k_major, reals, swapped) = config, form
+    (rows, columns, warp_rows, warp_columns, stages, depth), (a_k_major, b_k_major, reals, swapped) = config, form
     first_step, steps, parts, a_batched, b_batched = problem
     index, top, left = schedules.Banded(out.shape[1], out.shape[2], (rows, columns)).origin
     griddepcontrol.wait()
@@ -110,8 +109,8 @@ def gemm(
     if wanted is not None and not wanted[index, top // rows, left // columns]:
         return
     left, columns, warp_columns = left // reals, columns // reals, warp_columns // reals  # now in elements
-    a_tile = tiles.layout((rows, reals * DEPTH) if a_k_major else (DEPTH, reals * rows), a.dtype, a.swizzle)
-    b_tile = tiles.layout((columns, reals * DEPTH) if b_k_major else (DEPTH, reals * columns), b.dtype, b.swizzle)
+    a_tile = tiles.layout((rows, reals * depth) if a_k_major else (depth, reals * rows), a.dtype, a.swizzle)
+    b_tile = tiles.layout((columns, reals * depth) if b_k_major else (depth, reals * columns), b.dtype, b.swizzle)
     ring = pipeline.ring(stages, a_tile, b_tile, consumer_warps=config.warps)
     batch, part = divmod(index, parts)
     warp = warpgroup.warp()
@@ -125,19 +124,19 @@ def gemm(
     for ahead in dynamic_range(steps + stages - 1):  # the loads run `stages - 1` steps ahead of the MMAs
         if ahead >= stages - 1:
             a_part, b_part = ring.wait().tiles
-            for half in static_range(2):
-                x = load(a_part, below, warp_rows, half, 0, a_k_major, reals)
-                y = load(b_part, beside, warp_columns, half, 0, b_k_major, reals).T
+            for group in static_range(depth // 8):
+                x = load(a_part, below, warp_rows, group, 0, a_k_major, reals)
+                y = load(b_part, beside, warp_columns, group, 0, b_k_major, reals).T
                 mma.multiply(real, x, y)
                 if reals == 2:
-                    y_imaginary = load(b_part, beside, warp_columns, half, 1, b_k_major, reals).T
+                    y_imaginary = load(b_part, beside, warp_columns, group, 1, b_k_major, reals).T
                     mma.multiply(imaginary, x, y_imaginary)
-                    x_imaginary = load(a_part, below, warp_rows, half, 1, a_k_major, reals)
+                    x_imaginary = load(a_part, below, warp_rows, group, 1, a_k_major, reals)
                     mma.multiply(imaginary, x_imaginary, y)
                     mma.multiply(real, x_imaginary, -y_imaginary)
             ring.release()
         if warp == 0 and ahead < steps and warpgroup.elect_in_warp():
-            k = (first_step + part * steps + ahead) * DEPTH
+            k = (first_step + part * steps + ahead) * depth
             a_origin = (batch * a_batched, top, reals * k) if a_k_major else (batch * a_batched, k, reals * top)
             b_origin = (batch * b_batched, left, reals * k) if b_k_major else (batch * b_batched, k, reals * left)
             ring.load((a, a_origin), (b, b_origin))

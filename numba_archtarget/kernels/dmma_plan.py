@@ -10,7 +10,7 @@ import numpy as np
 import numba_archtarget as nat
 
 from . import split_k
-from .dmma_matmul import DEPTH, Config, Form, Problem, gemm
+from .dmma_matmul import Config, Form, Problem, gemm
 from .gemm_layout import GemmLayout, as_reals, tensor_map
 from .planning import Planning, Run, at
 from .tiling import ROW_BYTES
@@ -46,13 +46,13 @@ def choose(layout: GemmLayout, device: Any) -> Choice:
 
 
 def _choices(layout: GemmLayout, device: Any) -> Iterator[Choice]:
-    (batch, m, n), reals, steps = layout.c.shape, reals_in(layout), max(1, -(-layout.k // DEPTH))
+    (batch, m, n), reals = layout.c.shape, reals_in(layout)
     for config, efficiency in CONFIGS.items():
         count, area = _blocks(config, batch, m, reals * n), config.rows * config.columns
-        stage_bytes = _stage_bytes(config, layout)
+        stage_bytes, steps = _stage_bytes(config, layout), max(1, -(-layout.k // config.depth))
         resident = max(1, min(_MOST_RESIDENT, device.max_shared_bytes // (config.stages * stage_bytes)))
         resident = 1 if config == LARGEST else resident  # it takes all the registers
-        step = max(area * DEPTH * reals / (_PRODUCTS * efficiency), stage_bytes / _LOADED_BYTES)
+        step = max(area * config.depth * reals / (_PRODUCTS * efficiency), stage_bytes / _LOADED_BYTES)
         rooms = (device.sm_count * blocks / count for blocks in (1, resident))
         for parts in {1, *(int(split_k.parts(steps, room)) for room in rooms if room >= 2)}:
             each, own_steps = math.ceil(count * parts / device.sm_count), -(-steps // parts)
@@ -80,12 +80,12 @@ def plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: i
     config = config._replace(stages=min(config.stages, fitting))
 
     def box(length: int, k_major: bool) -> tuple[int, int, int]:
-        rows, columns = (length, DEPTH) if k_major else (DEPTH, length)
+        rows, columns = (length, config.depth) if k_major else (config.depth, length)
         return 1, rows, min(reals * columns, ROW_BYTES // a.itemsize)
 
     a_map = tensor_map(a, box(config.rows, layout.a_k_major))
     b_map = tensor_map(b, box(config.columns // reals, layout.b_k_major))
-    steps = max(1, -(-layout.k // (DEPTH * parts)))
+    steps = max(1, -(-layout.k // (config.depth * parts)))
     sizes = Problem(*map(np.int32, (layout.k == 0, steps, parts, a.strides[0] > 0, b.strides[0] > 0)))
     forms = [Form(layout.a_k_major, layout.b_k_major, reals, swapped) for swapped in (False, layout.swapped)]
     launcher, out = planning.launcher(kernel_for(config), _blocks(config, *c.shape), 32 * config.warps), c
@@ -98,7 +98,7 @@ def plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: i
 
 
 def _stage_bytes(config: Config, layout: GemmLayout) -> int:
-    return (config.rows + config.columns // reals_in(layout)) * DEPTH * layout.a.itemsize
+    return (config.rows + config.columns // reals_in(layout)) * config.depth * layout.a.itemsize
 
 
 def _blocks(config: Config, batch: int, m: int, real_columns: int) -> int:

@@ -10,6 +10,7 @@ from support import real_gpu, sized
 
 import numba_archtarget as nat
 from numba_archtarget.kernels import OperandError, matmul, staging
+from numba_archtarget.kernels.prebuild import Recording
 from numba_archtarget.kernels.tiling import Config
 
 ONE_TILING = Config(64, 64, 1)  # which saves compiles
@@ -152,8 +153,9 @@ def test_an_overlap_before_the_first_element_is_seen_at_every_call():
 )
 def test_the_workspace_holds_each_element_once(shape, strides, nbytes):
     array = nat.ArrayView.of(described(shape, strides=strides))
-    staged = staging.stage_input(array, None, like=array)
-    assert (staged and staged.nbytes) == nbytes
+    planning = Recording()
+    staged = staging.stage_input(array, None, planning)
+    assert (staged and planning.workspace_bytes) == nbytes
 
 
 @hopper

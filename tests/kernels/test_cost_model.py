@@ -11,7 +11,7 @@ lengths = st.integers(0, 24).flatmap(lambda bits: st.integers(1, 2**bits))
 
 
 def chosen(m, n, k, **facts):
-    return choose(Problem(1, m, n, k, **facts), SM_COUNT, SHARED_BYTES)
+    return choose(Problem(1, m, n, k, **facts), SM_COUNT, SHARED_BYTES)[0]
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
@@ -31,7 +31,8 @@ def chosen(m, n, k, **facts):
     st.sampled_from([7, 78, 114, 132]),
 )
 def test_every_product_gets_a_tiling_that_fits(problem, sm_count):
-    config = choose(problem, sm_count, SHARED_BYTES)
+    config, parts = choose(problem, sm_count, SHARED_BYTES)
+    assert parts == 1 or parts * problem.batch * math.prod(config.tiles(problem.m, problem.n)) <= sm_count
     assert config.faults() == []
     assert config.stages >= 4 and config.slots >= 1
     assert problem.b_k_major or config.columns % 64 == 0
@@ -50,7 +51,8 @@ def test_the_last_wave_is_nearly_full(m, n):
 
 
 def test_few_tiles_share_a_long_k():
-    assert chosen(128, 128, 32768).splits > 2
+    assert chosen(256, 256, 4096).splits > 2
+    assert choose(Problem(1, 64, 64, 2**20), SM_COUNT, SHARED_BYTES)[1] == SM_COUNT
 
 
 def test_an_epilogue_hides_behind_the_other_consumers_products():

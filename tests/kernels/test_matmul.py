@@ -90,7 +90,7 @@ def test_leading_axes_merge_into_as_few_launches_as_they_allow():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"a": described((96, 64), "float32")}, "`a` holds float32"),
+        ({"a": described((96, 64), "int32")}, "`a` holds int32"),
         ({"b": described((64, 32), "int8")}, "`b` holds int8, but must hold float16"),
         ({"a": np.zeros((96, 64), np.float16)}, "`a` is in host memory"),
         ({"b": described(())}, r"`b` has the shape \(\), but must have 1 to 32 axes"),
