@@ -45,6 +45,13 @@ def test_each_gpu_runs_a_kernel_built_for_it(target, capability):
         assert twice.overloads[twice.signatures[0]].compiled.target.capability == capability
 
 
+def test_a_cluster_runs_on_a_gpu_with_fewer_sms_than_it_has_blocks():
+    with nat.simulate("sm_90a", sm_count=1):
+        values = cuda.to_device(numbers())
+        nat.jit(twice.py_func).configure(3, 32, sharedmem=200_000, cluster=3)(values)
+        np.testing.assert_array_equal(values.copy_to_host(), 2 * numbers())
+
+
 def test_a_gpu_that_is_not_simulated_is_refused_with_those_that_are():
     with pytest.raises(nat.TargetError, match="sm_80, sm_90a, sm_100a, sm_103a or sm_120a"), nat.simulate("sm_75"):
         pass

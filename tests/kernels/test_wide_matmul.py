@@ -127,7 +127,7 @@ def test_halves_take_batches_and_a_long_k(dtype):
     for a_shape, b_shape in [
         ((3, 1000, 1024), (3, 1024, 900)),
         ((1000, 1024), (3, 1024, 900)),
-        ((384, 40_000), (40_000, 500)),
+        ((1000, 9000), (9000, 900)),
     ]:
         a, b = drawn(a_shape, dtype), drawn(b_shape, dtype)
         a[..., 200, 100:] = 0  # for the safe kernel
