@@ -46,7 +46,7 @@ def canonicalize(
 
 
 def flipped(view: nat.ArrayView) -> nat.ArrayView:
-    return view.transpose(*range(view.ndim - 2), view.ndim - 1, view.ndim - 2)
+    return view.with_layout(*((*each[:-2], each[-1], each[-2]) for each in (view.shape, view.strides)))
 
 
 def as_reals(view: nat.ArrayView) -> nat.ArrayView:

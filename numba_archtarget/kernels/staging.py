@@ -26,8 +26,9 @@ class Staged(NamedTuple):
 
 def stage_input(array: nat.ArrayView, by_rows: bool | None, planning: Planning) -> Staged | None:
     """None if TMA reads the array in place. `by_rows` asks for one orientation."""
-    fits = {True: operands.has_rows(array), False: operands.has_rows(flipped(array))}
-    if 0 in array.shape or (any(fits.values()) if by_rows is None else fits[by_rows]):
+    if 0 in array.shape or (by_rows is not False and operands.has_rows(array)):
+        return None
+    if by_rows is not True and operands.has_rows(flipped(array)):
         return None
     batch = (length if stride else 1 for length, stride in zip(array.shape[:-2], array.strides, strict=False))
     distinct = array.with_layout((*batch, *array.shape[-2:]), array.strides)

@@ -110,7 +110,9 @@ class ArrayView:
         """
         if len(shape) != len(strides):
             raise ValueError(f"The shape {tuple(shape)} needs {len(shape)} strides, not {len(strides)}.")
-        return replace(self, shape=tuple(shape), strides=tuple(strides))
+        # Planning makes many of these, and `replace` takes several times as long.
+        rest = self.element, self.owner, self.current_stream, self.device, self.readonly, self.on_host, self._producer
+        return ArrayView(self.address, tuple(shape), tuple(strides), *rest)
 
     def view(self, dtype: Any) -> "ArrayView":
         """Return a view of the same memory as elements of another type of the same size."""
