@@ -1,7 +1,7 @@
 """The GEMM of float64 and complex128, by the tensor cores' float64 `mma.sync` (DMMA). It needs sm_90 or later.
 
 It also takes float32 and complex64, whose products are then exact, and whose sums are rounded only at the end.
-A DMMA takes so long that one thread can start all the TMA loads on the side, so the kernel has no producer.
+Each block has one tile, and a producer warp of its own, without which the loads hold up all the other warps.
 """
 
 from typing import Any, NamedTuple
@@ -36,6 +36,11 @@ class Config(NamedTuple):
     warp_columns: int
     stages: int
     depth: int = 16  # of a tile along K, and a multiple of 16
+
+    @property
+    def threads(self) -> int:
+        """The threads of a block. Eight warps need the registers that a producer warpgroup gives up."""
+        return 384 if self.warps == 8 else 32 * (self.warps + 1)
 
     @property
     def warps(self) -> int:
@@ -114,6 +119,17 @@ def gemm(
     ring = pipeline.ring(stages, a_tile, b_tile, consumer_warps=config.warps)
     batch, part = divmod(index, parts)
     warp = warpgroup.warp()
+    if config.warps == 8:
+        role = warpgroup.specialize(2)
+    if role.producer if config.warps == 8 else warp == config.warps:
+        if warp == config.warps and warpgroup.elect_in_warp():
+            for step in dynamic_range(steps):
+                k = (first_step + part * steps + step) * depth
+                a_origin = (batch * a_batched, top, reals * k) if a_k_major else (batch * a_batched, k, reals * top)
+                b_origin = (batch * b_batched, left, reals * k) if b_k_major else (batch * b_batched, k, reals * left)
+                ring.load((a, a_origin), (b, b_origin))
+        return
+
     across, down = divmod(warp, rows // warp_rows)
     below, beside = down * warp_rows, across * warp_columns
     real, imaginary = (
@@ -121,25 +137,19 @@ def gemm(
         mma.accumulator(warp_rows, warp_columns, float64),
     )
 
-    for ahead in dynamic_range(steps + stages - 1):  # the loads run `stages - 1` steps ahead of the MMAs
-        if ahead >= stages - 1:
-            a_part, b_part = ring.wait().tiles
-            for group in static_range(depth // 8):
-                x = load(a_part, below, warp_rows, group, 0, a_k_major, reals)
-                y = load(b_part, beside, warp_columns, group, 0, b_k_major, reals).T
-                mma.multiply(real, x, y)
-                if reals == 2:
-                    y_imaginary = load(b_part, beside, warp_columns, group, 1, b_k_major, reals).T
-                    mma.multiply(imaginary, x, y_imaginary)
-                    x_imaginary = load(a_part, below, warp_rows, group, 1, a_k_major, reals)
-                    mma.multiply(imaginary, x_imaginary, y)
-                    mma.multiply(real, x_imaginary, -y_imaginary)
-            ring.release()
-        if warp == 0 and ahead < steps and warpgroup.elect_in_warp():
-            k = (first_step + part * steps + ahead) * depth
-            a_origin = (batch * a_batched, top, reals * k) if a_k_major else (batch * a_batched, k, reals * top)
-            b_origin = (batch * b_batched, left, reals * k) if b_k_major else (batch * b_batched, k, reals * left)
-            ring.load((a, a_origin), (b, b_origin))
+    for _ in dynamic_range(steps):
+        a_part, b_part = ring.wait().tiles
+        for group in static_range(depth // 8):
+            x = load(a_part, below, warp_rows, group, 0, a_k_major, reals)
+            y = load(b_part, beside, warp_columns, group, 0, b_k_major, reals).T
+            mma.multiply(real, x, y)
+            if reals == 2:
+                y_imaginary = load(b_part, beside, warp_columns, group, 1, b_k_major, reals).T
+                mma.multiply(imaginary, x, y_imaginary)
+                x_imaginary = load(a_part, below, warp_rows, group, 1, a_k_major, reals)
+                mma.multiply(imaginary, x_imaginary, y)
+                mma.multiply(real, x_imaginary, -y_imaginary)
+        ring.release()
 
     origin = top + below, left + beside
     finish = epilogue.prepare(function, extras, alpha, a_scale, b_scale, out.shape[1:], swapped)

@@ -16,11 +16,12 @@ from .planning import Planning, Run, at
 from .tiling import ROW_BYTES
 
 LARGEST = Config(128, 128, 64, 32, 4)
-# Each tiling, and the share of the tensor cores' rate that is assumed for it.
+# Each tiling, and the share of the tensor cores' rate that it reaches on an H100. The last two are estimates.
 CONFIGS = {
     LARGEST: 0.95,
-    Config(64, 64, 32, 32, 4): 0.85,
-    Config(32, 32, 16, 16, 4): 0.6,
+    Config(128, 64, 32, 32, 6): 0.88,
+    Config(64, 32, 32, 16, 4, 32): 0.78,
+    Config(32, 32, 16, 16, 4, 32): 0.6,
     Config(16, 128, 16, 32, 4): 0.7,
     Config(128, 16, 32, 16, 4): 0.7,
 }
@@ -51,7 +52,7 @@ def _choices(layout: GemmLayout, device: Any) -> Iterator[Choice]:
         count, area = _blocks(config, batch, m, reals * n), config.rows * config.columns
         stage_bytes, steps = _stage_bytes(config, layout), max(1, -(-layout.k // config.depth))
         resident = max(1, min(_MOST_RESIDENT, device.max_shared_bytes // (config.stages * stage_bytes)))
-        resident = 1 if config == LARGEST else resident  # it takes all the registers
+        resident = 1 if config.warps == 8 else resident  # they take all the registers
         step = max(area * config.depth * reals / (_PRODUCTS * efficiency), stage_bytes / _LOADED_BYTES)
         rooms = (device.sm_count * blocks / count for blocks in (1, resident))
         for parts in {1, *(int(split_k.parts(steps, room)) for room in rooms if room >= 2)}:
@@ -70,7 +71,7 @@ def plan(layout: GemmLayout, planning: Planning, config: Config, parts: int) -> 
 
 @functools.cache
 def kernel_for(config: Config) -> Any:
-    return nat.jit(threads=32 * config.warps, default_bits=32, lto=False, cache=True)(gemm)
+    return nat.jit(threads=config.threads, default_bits=32, lto=False, cache=True)(gemm)
 
 
 def plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: int) -> Run:
@@ -88,7 +89,7 @@ def plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: i
     steps = max(1, -(-layout.k // (config.depth * parts)))
     sizes = Problem(*map(np.int32, (layout.k == 0, steps, parts, a.strides[0] > 0, b.strides[0] > 0)))
     forms = [Form(layout.a_k_major, layout.b_k_major, reals, swapped) for swapped in (False, layout.swapped)]
-    launcher, out = planning.launcher(kernel_for(config), _blocks(config, *c.shape), 32 * config.warps), c
+    launcher, out = planning.launcher(kernel_for(config), _blocks(config, *c.shape), config.threads), c
 
     def launch(workspace: Any, a: int, b: int, c: int, stream: Any, *finishing: Any, wanted: Any = None) -> None:
         form = forms[finishing[-1] is not None]  # only an epilogue sees a swap
