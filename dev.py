@@ -66,7 +66,7 @@ def default_environment() -> Path:
 def pytest(python: Path, *arguments: str) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # each process that a test starts would compile its imports again
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers already fill the cores
-    run(python, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", *arguments)
+    run(python, "-m", "pytest", "--numprocesses=auto", "--maxprocesses=8", "--dist=worksteal", *arguments)
 
 
 def demo() -> None:

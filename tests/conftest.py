@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from support import is_simulated
 
@@ -6,6 +8,13 @@ from numba_archtarget._build.target_selection import VARIABLES
 from numba_archtarget.runtime import gpu
 
 SIMULATED = [nat.Target.parse(each) for each in ("sm_90a", "sm_100a", "sm_103a", "sm_120a")]
+
+
+def pytest_collection_finish():
+    """Otherwise a tenth of the run goes to collections that walk all the imported modules and tests."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 10)
 
 
 def marked(item, keyword):
