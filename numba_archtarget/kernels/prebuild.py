@@ -61,7 +61,7 @@ def prebuild_matmul(
     program = f"import sys; sys.path[:] = sys.argv[2:]; import {__name__} as module; module.build_share(sys.argv[1])"
 
     def run(share: int) -> None:
-        command = [sys.executable, "-c", program, json.dumps([request, share, shares]), *sys.path]
+        command = [sys.executable, "-c", program, json.dumps([request, [*range(share, count, shares)]]), *sys.path]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             for _ in process.stdout:
                 bar.update()
@@ -80,8 +80,10 @@ def prebuild_matmul(
 
 def build_share(text: str) -> None:
     """What one process does. It prints a line for each kernel."""
-    request, share, shares = json.loads(text)
-    for kernel, argtypes in builds(*request)[share::shares]:
+    request, indices = json.loads(text)
+    listed = builds(*request)
+    for index in indices:
+        kernel, argtypes = listed[index]
         nat.compile(kernel, argtypes, _TARGET)
         print(flush=True)
 
