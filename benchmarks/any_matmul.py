@@ -34,9 +34,9 @@ def operands(shape, dtype, layout):
     return drawn(m, k, layout[0]), drawn(k, n, layout[1]), out
 
 
-def race(work, shape, dtype, layout="nn", ours=matmul):
+def race(work, shape, dtype, layout="nn"):
     name, function = ("torch._int_mm", torch._int_mm) if dtype == "int8" else ("cuBLAS", torch.matmul)
-    contenders = {"ours": ours, name: lambda a, b, out: function(a, b, out=out)}
+    contenders = {"ours": matmul, name: lambda a, b, out: function(a, b, out=out)}
     sets = timing.rotation(lambda: operands(shape, getattr(torch, dtype), layout))
     (a, b, out), wide = sets[0], torch.complex128 if "complex" in dtype else torch.float64
     sample = torch.linspace(0, shape[-3] - 1, CHECKED_ROWS, device="cuda").long()

@@ -145,7 +145,7 @@ def profile_row(shape):
         for name, kernel in {"ours": profiled, "no profile": plain}.items():
             layout = canonicalize(*map(nat.ArrayView.of, sets[0]), keep_rows=False)
             with mock.patch.object(wgmma_plan, "kernel_for", lambda config, kernel=kernel: kernel):
-                launch = wgmma_plan.plan(layout, Planning(nat.current_device()), config, 1, False, False)
+                launch = wgmma_plan.plan(layout, Planning(nat.current_device()), config, 1, False)
             contenders[name] = functools.partial(launch_planned, launch)
         with contextlib.redirect_stdout(sys.stderr):
             times = timing.seconds(contenders, sets)

@@ -63,10 +63,8 @@ def _choices(layout: GemmLayout, device: Any) -> Iterator[Choice]:
 
 
 def plan(layout: GemmLayout, planning: Planning, config: Config, parts: int) -> Run:
-    if parts == 1:
-        return plan_kernel(layout, planning, config, 1)
-    partial = split_k.partial_layout(layout, planning, parts, "complex128" if reals_in(layout) == 2 else "float64")
-    return split_k.around(plan_kernel(partial, planning, config, parts), layout, partial, planning)
+    sum_type = "complex128" if reals_in(layout) == 2 else "float64"
+    return split_k.plan(plan_kernel, layout, planning, config, parts, sum_type)
 
 
 @functools.cache
@@ -88,11 +86,10 @@ def plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: i
     b_map = tensor_map(b, box(config.columns // reals, layout.b_k_major))
     steps = max(1, -(-layout.k // (config.depth * parts)))
     sizes = Problem(*map(np.int32, (layout.k == 0, steps, parts, a.strides[0] > 0, b.strides[0] > 0)))
-    forms = [Form(layout.a_k_major, layout.b_k_major, reals, swapped) for swapped in (False, layout.swapped)]
+    form = Form(layout.a_k_major, layout.b_k_major, reals, layout.swaps_epilogue)
     launcher, out = planning.launcher(kernel_for(config), _blocks(config, *c.shape), config.threads), c
 
     def launch(workspace: Any, a: int, b: int, c: int, stream: Any, *finishing: Any, wanted: Any = None) -> None:
-        form = forms[finishing[-1] is not None]  # only an epilogue sees a swap
         launcher(stream)(a_map.at(a), b_map.at(b), at(out, c), sizes, wanted, *finishing, form, config)
 
     return launch

@@ -103,6 +103,11 @@ def is_wide(dtype: str, precision: str | None) -> bool:
     return dtype in WIDE and precision != "tf32"
 
 
+def may_split(dtype: str, precision: str | None) -> bool:
+    """Whether the operands may be multiplied as float16 halves."""
+    return dtype in SINGLES and precision is None
+
+
 def workspace_address(given: Any, nbytes: int, stream: Any, **arrays: nat.ArrayView) -> int:
     """Where `nbytes` start in the caller's workspace."""
     view = operands.view("workspace", given, None, [1], stream)
@@ -141,7 +146,7 @@ def scales(scale_a: Any, scale_b: Any, a: Any, b: Any, stream: Any) -> tuple[Any
         if isinstance(scale, numbers.Real):
             alpha *= float(scale)
         elif scale is not None:
-            dtypes = ["float32", *["float64"] * (nat.ArrayView.of(a).dtype == "float64")]
+            dtypes = ["float32", *["float64"] * (type_name(a.dtype) == "float64")]
             view, length = operands.view(name, scale, dtypes, [0, 1, 2], stream), lengths[axis]
             wanted = (1, length) if axis else (length, 1)
             if set(view.shape) <= {1}:

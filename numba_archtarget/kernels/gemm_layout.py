@@ -21,6 +21,12 @@ class GemmLayout(NamedTuple):
     b_k_major: bool
     swapped: bool  # the result is stored by columns, so these are the caller's b.T, a.T and out.T
     offsets: list[tuple[int, ...]]  # in bytes, into the caller's three arrays, for each launch
+    has_epilogue: bool = False  # the user's function finishes `c`
+
+    @property
+    def swaps_epilogue(self) -> bool:
+        """Only an epilogue sees a swap, so without one a kernel serves both."""
+        return self.swapped and self.has_epilogue
 
 
 def canonicalize(

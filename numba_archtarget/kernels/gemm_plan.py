@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numba_archtarget as nat
 
 from . import dmma_plan, gemm_arguments, halves_plan, mma_plan, operands, staging, wgmma_plan
-from .gemm_arguments import FP8, SINGLES
+from .gemm_arguments import FP8
 from .gemm_layout import GemmLayout, canonicalize
 from .operands import HALVES, OperandError
 from .planning import Planning, Run
@@ -41,18 +41,19 @@ def plan(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, options: Option
     )
     a, b, out = (each.view if each else view for each, view in zip(staged, (a, b, out), strict=True))
     layout = canonicalize(a, b, out, options.has_epilogue or options.scales_rows, alignment)
+    layout = layout._replace(has_epilogue=options.has_epilogue)
     if is_wide:
-        run = _plan_wide(layout, options, planning)
+        run = _plan_wide(layout, options, planning, has_wgmma)
     elif has_wgmma:
         promote = a.dtype in FP8 and not options.fast_accumulation
-        run = wgmma_plan.plan(layout, planning, options.config, options.parts, promote, options.has_epilogue)
+        run = wgmma_plan.plan(layout, planning, options.config, options.parts, promote)
     else:
         run = mma_plan.plan(layout, planning, options.config)
     return staging.around(_for_callers_arrays(run, layout), *staged)
 
 
-def _plan_wide(layout: GemmLayout, options: Options, planning: Planning) -> Run:
-    may_split = layout.a.dtype in SINGLES and options.precision is None and planning.has("wgmma")
+def _plan_wide(layout: GemmLayout, options: Options, planning: Planning, has_wgmma: bool) -> Run:
+    may_split = has_wgmma and gemm_arguments.may_split(layout.a.dtype, options.precision)
     config, parts = options.config, options.parts
     if config is None:
         safe, fast = (

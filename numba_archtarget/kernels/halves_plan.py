@@ -13,8 +13,8 @@ from . import dmma_plan, split_halves, split_k
 from .dmma_plan import Choice
 from .gemm_layout import GemmLayout, as_reals, distinct, flipped
 from .halves_matmul import DEPTH, THREADS, TILE, Problem, Rows, gemm
-from .operands import element_of
-from .planning import Planning, Run, at, rounded_up, within
+from .operands import element_of, rounded_up
+from .planning import Planning, Run, at, within
 from .split_halves import CHUNKS, ROWS, SLAB, measure, split
 
 # Of K in reals. Below the first, even normal data has too few large terms. The gaps of the last still fit an int32.
@@ -55,10 +55,7 @@ def choose(layout: GemmLayout, device: Any) -> Choice | None:
 
 
 def plan(layout: GemmLayout, planning: Planning, config: Config, parts: int) -> Run:
-    if parts == 1:
-        return _plan_kernels(layout, planning, config, 1)
-    partial = split_k.partial_layout(layout, planning, parts, layout.a.dtype)
-    return split_k.around(_plan_kernels(partial, planning, config, parts), layout, partial, planning)
+    return split_k.plan(_plan_kernels, layout, planning, config, parts, layout.a.dtype)
 
 
 @functools.cache
@@ -83,7 +80,7 @@ def _plan_kernels(layout: GemmLayout, planning: Planning, config: Config, parts:
 
     def launch(workspace: nat.ArrayView, a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
         (a_halves, a_rows), (b_halves, b_rows) = split_a(workspace, a, stream), split_b(workspace, b, stream)
-        left_out, swapped = within(workspace, flags), layout.swapped and finishing[-1] is not None
+        left_out, swapped = within(workspace, flags), layout.swaps_epilogue
         maps = a_map.at(a_halves), b_map.at(b_halves)
         launcher(stream)(*maps, at(out, c), a_rows, b_rows, sizes, left_out, *finishing, swapped, sharers)
         safely(workspace, a, b, c, stream, *finishing, wanted=left_out)

@@ -44,6 +44,10 @@ def element_of(dtype: str) -> Any:
     return nat.ArrayView.of(np.empty(0, f"V{_itemsize(dtype)}")).view(dtype).element
 
 
+def rounded_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
 def _itemsize(dtype: str) -> int:
     return 1 if dtype.startswith("float8") else 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
 
@@ -125,7 +129,7 @@ def require_writable(out: nat.ArrayView, shape: tuple[int, ...], **inputs: nat.A
 def empty(like: Any, shape: Sequence[int], dtype: str, stream: Any = None, for_tma: bool = True) -> Any:
     """A new array of PyTorch or CuPy if `like` is or views one, else of Numba. `for_tma` pads its rows."""
     step = ALIGNMENT // _itemsize(dtype) if for_tma else 1
-    padded = (*shape[:-1], *(-(-width // step) * step for width in shape[-1:]))
+    padded = (*shape[:-1], *(rounded_up(width, step) for width in shape[-1:]))
     try:
         array = nat.ArrayView.empty_like(like, padded, dtype, stream)
     except nat.LaunchError as error:

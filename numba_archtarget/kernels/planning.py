@@ -7,6 +7,8 @@ from typing import Any
 
 import numba_archtarget as nat
 
+from .operands import rounded_up
+
 WORKSPACE_ALIGNMENT = 256
 
 # A planned GEMM takes the workspace, the addresses of a, b and c, the stream, and then what finishes the sums:
@@ -51,7 +53,3 @@ def within(workspace: nat.ArrayView, reserved: nat.ArrayView) -> nat.ArrayView:
     """A reserved array in this call's workspace. A launch that takes it is in order with the workspace's stream."""
     address = workspace.address + reserved.address
     return nat.ArrayView(address, reserved.shape, reserved.strides, reserved.element, None, workspace.current_stream)
-
-
-def rounded_up(number: int, step: int) -> int:
-    return -(-number // step) * step

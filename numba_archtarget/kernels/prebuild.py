@@ -18,8 +18,8 @@ import numba_archtarget as nat
 
 from . import cost_model, dmma_plan, gemm_arguments, gemm_plan, halves_plan
 from .gemm_layout import flipped
-from .operands import ALIGNMENT, OperandError, element_of
-from .planning import UNFINISHED, Planning, rounded_up
+from .operands import ALIGNMENT, OperandError, element_of, rounded_up
+from .planning import UNFINISHED, Planning
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
 _TARGET = "sm_90a"
@@ -99,9 +99,13 @@ def builds(dtypes: Sequence[str], layouts: Sequence[str], out_dtype: Any, precis
         is_wide = gemm_arguments.is_wide(dtype, options.precision)
         for sizes in _SIZES:
             arrays = recording.arrays(sizes, dtype, layout, out_dtype, is_padded=not is_wide)
-            # Only the wide types' kernels take arrays, and so depend on more than the tiling.
-            tilings = _wide_tilings(dtype, options) if is_wide else _wgmma_tilings(*arrays, layout)
-            for config, parts in tilings if is_wide or sizes[1:] in ((64,) * 3, (67,) * 3) else [(None, 1)]:
+            if is_wide:
+                tilings = _wide_tilings(dtype, options)
+            elif sizes[1:] in ((64,) * 3, (67,) * 3):
+                tilings = _wgmma_tilings(*arrays, layout)
+            else:  # wgmma's kernels take no arrays, so further sizes add only copies
+                tilings = iter([(None, 1)])
+            for config, parts in tilings:
                 recording.record(*arrays, options._replace(is_padded=not is_wide, config=config, parts=parts))
             if not is_wide:
                 recording.record(*recording.arrays(sizes, dtype, layout, out_dtype, is_padded=False), options)
@@ -113,7 +117,7 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _wide_tilings(dtype: str, options: gemm_plan.Options) -> Iterator[tuple[Any, int]]:
-    may_split = dtype in gemm_arguments.SINGLES and options.precision is None
+    may_split = gemm_arguments.may_split(dtype, options.precision)
     return itertools.product([*dmma_plan.CONFIGS, *halves_plan.CONFIGS * may_split], (1, 2))
 
 

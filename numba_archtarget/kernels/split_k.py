@@ -1,5 +1,6 @@
 """Split-K through the workspace: blocks take parts of K, and `sum_parts.py` adds up their results and finishes them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,8 @@ from numba import float32, float64
 import numba_archtarget as nat
 
 from .gemm_layout import GemmLayout, as_reals
-from .operands import ALIGNMENT, element_of
-from .planning import UNFINISHED, Planning, Run, at, rounded_up, within
+from .operands import ALIGNMENT, element_of, rounded_up
+from .planning import UNFINISHED, Planning, Run, at, within
 from .sum_parts import THREADS, TILE, add_up
 
 _FEWEST_STEPS = 8  # along K, of one part
@@ -26,16 +27,24 @@ def cycles(parts: Any, result_bytes: int) -> Any:
     return (parts > 1) * (_START + parts * (_PART + _BYTE * result_bytes))
 
 
-def partial_layout(layout: GemmLayout, planning: Planning, parts: int, dtype: str) -> GemmLayout:
-    """The layout whose result is the workspace's matrices of `dtype`, one for each part of each batch."""
-    (batch, m, n), element = layout.c.shape, element_of(dtype)
+def plan(
+    plan_kernel: Callable[..., Run], layout: GemmLayout, planning: Planning, config: Any, parts: int, sum_type: str
+) -> Run:
+    """`plan_kernel(layout, planning, config, parts)`, and with several parts, the sum of their results.
+
+    Those are matrices of `sum_type` in the workspace, one for each part of each batch.
+    """
+    if parts == 1:
+        return plan_kernel(layout, planning, config, parts)
+    (batch, m, n), element = layout.c.shape, element_of(sum_type)
     pitch = rounded_up(n * element.itemsize, ALIGNMENT)
-    return layout._replace(c=planning.reserve((batch * parts, m, n), element, pitch, stream_of=layout.c))
+    partial = planning.reserve((batch * parts, m, n), element, pitch, stream_of=layout.c)
+    run = plan_kernel(layout._replace(c=partial, has_epilogue=False), planning, config, parts)
+    return _with_sum(run, layout, partial, planning)
 
 
-def around(run: Run, layout: GemmLayout, partial: GemmLayout, planning: Planning) -> Run:
-    """`run`, which was planned for the `partial` layout, and then the sum."""
-    out, matrices = as_reals(layout.c), as_reals(partial.c)
+def _with_sum(run: Run, layout: GemmLayout, partial: nat.ArrayView, planning: Planning) -> Run:
+    out, matrices = as_reals(layout.c), as_reals(partial)
     (batch, m, n), parts = out.shape, matrices.shape[0] // out.shape[0]
     by_part = matrices.with_layout((batch, parts, m, n), (parts * matrices.strides[0], *matrices.strides))
     launcher = planning.launcher(add_up, batch * -(-m // TILE[0]) * -(-n // TILE[1]), THREADS)
@@ -44,6 +53,6 @@ def around(run: Run, layout: GemmLayout, partial: GemmLayout, planning: Planning
     def launch(workspace: nat.ArrayView, a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
         sums = within(workspace, by_part)
         run(workspace, a, b, sums.address, stream, *UNFINISHED)
-        launcher(stream)(sums, at(out, c), *finishing, seen_as, layout.swapped and finishing[-1] is not None)
+        launcher(stream)(sums, at(out, c), *finishing, seen_as, layout.swaps_epilogue)
 
     return launch

@@ -9,7 +9,8 @@ import numba_archtarget as nat
 
 from . import operands
 from .gemm_layout import flipped, merge_batches
-from .planning import Planning, Run, at, rounded_up, within
+from .operands import rounded_up
+from .planning import Planning, Run, at, within
 from .strided_copy import THREADS, copy
 from .tiling import ROW_BYTES
 

@@ -47,38 +47,32 @@ def _checked(config: Any, problem: cost_model.Problem, shared_bytes: int) -> Con
     return config
 
 
-def problem_of(layout: GemmLayout, promote: bool, has_epilogue: bool) -> cost_model.Problem:
+def _problem_of(layout: GemmLayout, promote: bool) -> cost_model.Problem:
     a, b, c = layout[:3]
     on_lines = not (a.strides[1] | b.strides[1]) % ROW_BYTES
     batch, m, n = c.shape
     return cost_model.Problem(
-        batch, m, n, layout.k, a.itemsize, c.itemsize, layout.b_k_major, on_lines, promote, has_epilogue
+        batch, m, n, layout.k, a.itemsize, c.itemsize, layout.b_k_major, on_lines, promote, layout.has_epilogue
     )
 
 
-def plan(
-    layout: GemmLayout, planning: Planning, config: Config | None, parts: int, promote: bool, has_epilogue: bool
-) -> Run:
+def plan(layout: GemmLayout, planning: Planning, config: Config | None, parts: int, promote: bool) -> Run:
     """Without a `config`, the cost model chooses it and the `parts` of K."""
-    device, problem = planning.device, problem_of(layout, promote, has_epilogue)
+    device, problem = planning.device, _problem_of(layout, promote)
     if config is None:
         config, parts = cost_model.choose(problem, device.sm_count, device.max_shared_bytes)
     else:
         config = _checked(config, problem._replace(out_itemsize=4) if parts > 1 else problem, device.max_shared_bytes)
-    if parts == 1:
-        return _plan_kernel(layout, planning, config, 1, promote, has_epilogue)
-    partial = split_k.partial_layout(layout, planning, parts, "int32" if layout.a.dtype in BYTES else "float32")
-    return split_k.around(_plan_kernel(partial, planning, config, parts, promote, False), layout, partial, planning)
+    sum_type = "int32" if layout.a.dtype in BYTES else "float32"
+    return split_k.plan(functools.partial(_plan_kernel, promote=promote), layout, planning, config, parts, sum_type)
 
 
-def _plan_kernel(
-    layout: GemmLayout, planning: Planning, config: Config, parts: int, promote: bool, has_epilogue: bool
-) -> Run:
-    a, b, c, k, a_k_major, b_k_major, swapped, _ = layout
+def _plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: int, promote: bool) -> Run:
+    a, b, c, k, a_k_major, b_k_major = layout[:6]
     (batch, m, n), sm_count = c.shape, planning.device.sm_count
     down, across = config.tiles(m, n)
     ragged = bool(m % (config.rows * config.cluster_rows) or n % (config.columns * config.cluster_columns))
-    finishing = ragged and has_epilogue, swapped and has_epilogue
+    finishing = ragged and layout.has_epilogue, layout.swaps_epilogue
     form = Form(a_k_major, b_k_major, promote, *finishing, a.dtype in BYTES, parts > 1)
     a_map, b_map, c_map = map(tensor_map, (a, b, c), boxes(config, form))
     count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits * parts)))
