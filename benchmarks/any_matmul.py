@@ -11,33 +11,26 @@ import timing
 import torch
 
 from numba_archtarget.kernels import matmul, matmul_workspace_bytes
+from numba_archtarget.kernels.prebuild import LAYOUTS
 
 CHECKED_ROWS = 64
-TOLERANCES = {"bfloat16": 3e-3, "int8": 0, "float32": 2e-5, "complex64": 2e-5, "float64": 1e-13, "complex128": 1e-13}
-WIDE_SHAPES = [(512,) * 3, (1024,) * 3, (2048,) * 3, (4096,) * 3, (5001, 4099, 4503), (8192,) * 3]
+TOLERANCES = {
+    "bfloat16": 3e-3,
+    "float16": 4e-4,
+    "int8": 0,
+    "float32": 2e-5,
+    "complex64": 2e-5,
+    "float64": 1e-13,
+    "complex128": 1e-13,
+}
+WIDE_SHAPES = [(512,) * 3, (1024,) * 3, (2048,) * 3, (2704, 3312, 2200), (4096,) * 3, (5001, 4099, 4503), (8192,) * 3]
 NARROW_WIDE_SHAPES = [(1, 8192, 8192), (4096, 4096, 256), (256, 256, 2**17)]
 
 
-def operands(shape, dtype, layout):
-    """`shape` is M, N and K, after any batch. `layout` has a "t" for each operand that is stored by columns."""
-    *batch, m, n, k = shape
-
-    def drawn(rows, columns, letter):
-        stored = (*batch, columns, rows) if letter == "t" else (*batch, rows, columns)
-        if dtype == torch.int8:
-            matrix = torch.randint(-128, 128, stored, dtype=dtype, device="cuda")
-        else:
-            matrix = torch.randn(stored, dtype=dtype, device="cuda")
-        return matrix.mT if letter == "t" else matrix
-
-    out = torch.empty(*batch, m, n, dtype=torch.int32 if dtype == torch.int8 else dtype, device="cuda")
-    return drawn(m, k, layout[0]), drawn(k, n, layout[1]), out
-
-
-def race(work, shape, dtype, layout="nn"):
+def race(work, shape, dtype, layout="nn", **options):
     name, function = ("torch._int_mm", torch._int_mm) if dtype == "int8" else ("cuBLAS", torch.matmul)
-    contenders = {"ours": matmul, name: lambda a, b, out: function(a, b, out=out)}
-    sets = timing.rotation(lambda: operands(shape, getattr(torch, dtype), layout))
+    contenders = {"ours": functools.partial(matmul, **options), name: lambda a, b, out: function(a, b, out=out)}
+    sets = timing.rotation(lambda: timing.gemm_operands(shape, getattr(torch, dtype), layout))
     (a, b, out), wide = sets[0], torch.complex128 if "complex" in dtype else torch.float64
     sample = torch.linspace(0, shape[-3] - 1, CHECKED_ROWS, device="cuda").long()
     exact = a[..., sample, :].to(wide) @ b.to(wide)
@@ -46,7 +39,7 @@ def race(work, shape, dtype, layout="nn"):
         tolerance = TOLERANCES[dtype] * (1 if whose == "ours" else 4)  # cuBLAS may add its parts of K in bf16
         timing.check(result.view(torch.float64), exact.view(torch.float64), tolerance)
     teraflop = 2e-12 * math.prod(shape) * (4 if "complex" in dtype else 1)
-    is_slow = teraflop > 0.05 and dtype not in ("bfloat16", "int8")
+    is_slow = teraflop > 0.05 and dtype not in ("bfloat16", "float16", "int8")
     times = timing.seconds(contenders, sets, **{"calls": 2, "rounds": 5} if is_slow else {})
     label = f"{' x '.join(map(str, shape))}, {layout}"
     return timing.Row(f"matmul {work}", label, name, teraflop / times["ours"], teraflop / times[name], "TFLOP/s")
@@ -57,19 +50,25 @@ def wide_rows(dtype):
     return (race(dtype, shape, dtype) for shape in shapes)
 
 
-def untuned_rows(count=24):
-    draw = random.Random(1)
+def residue_rows():
+    for shape in [(4096,) * 3, (8192,) * 3, (9001, 8300, 10_007)]:
+        yield race("float64 from int8", shape, "float64", precision="int8")
+
+
+def untuned_rows(count=60, seed=2):
+    """No tiling was chosen on these, and the cost model was fitted to none of them."""
+    draw = random.Random(seed)
     for number in range(count):
         shape = [8 * round(2 ** draw.uniform(4, highest)) for highest in (10, 10, 11)]
-        yield race("bf16, log-uniform shapes", shape, "bfloat16", ("nt", "nn", "tn")[number % 3])
+        yield race("16 bits, log-uniform shapes", shape, ("bfloat16", "float16")[number // 4 % 2], LAYOUTS[number % 4])
 
 
 def special_rows():
-    for shape in [(64, 64, 2**20), (256, 256, 2**17), (768, 512, 2**16)]:
+    for shape in [(64, 64, 2**20), (256, 256, 2**17), (768, 512, 2**16), (128, 128, 300_000), (320, 320, 100_000)]:
         yield race("bf16, few tiles and a long K", shape, "bfloat16", "tn")
-    for shape in [(1, 8192, 8192), (16, 4096, 14336), (64, 14336, 4096)]:
+    for shape in [(1, 8192, 8192), (16, 4096, 14336), (64, 14336, 4096), (4, 6144, 4096), (40, 5120, 5120)]:
         yield race("bf16, 1 to 64 rows", shape, "bfloat16", "nt")
-    for shape in [(4096, 32, 32, 32), (512, 128, 128, 64), (64, 256, 256, 256)]:
+    for shape in [(4096, 32, 32, 32), (512, 128, 128, 64), (64, 256, 256, 256), (2000, 64, 64, 64), (900, 48, 80, 96)]:
         yield race("bf16, batches", shape, "bfloat16")
     for shape, layout in [((4096, 50_257, 768), "nt"), ((4096, 768, 50_257), "nn")]:
         yield race("bf16, a vocabulary of 50,257", shape, "bfloat16", layout)
@@ -90,8 +89,8 @@ def error_rows(side=4096):
 
 def planning_rows():
     """The host's time for a shape that it has not seen."""
-    for dtype in ("bfloat16", "float32"):
-        (a, b, out), times = operands((2048,) * 3, getattr(torch, dtype), "nt"), []
+    for dtype in ("bfloat16", "float64", "float32"):
+        (a, b, out), times = timing.gemm_operands((2048,) * 3, getattr(torch, dtype), "nt"), []
         for m in range(1800, 2048, 8):
             rows, start = (a[:m], out[:m]), time.perf_counter()
             matmul_workspace_bytes(rows[0], b, rows[1])
@@ -101,6 +100,7 @@ def planning_rows():
 
 GROUPS = {
     **{dtype: functools.partial(wide_rows, dtype) for dtype in ("float32", "float64", "complex64", "complex128")},
+    "residues": residue_rows,
     "int8": int8_rows,
     "error": error_rows,
     "planning": planning_rows,

@@ -53,14 +53,9 @@ def bias_gelu(x, row, column, bias):
     return half + half * approx.tanh(x * (float32(0.7978845608) + float32(0.0356774081) * x * x))
 
 
-def operands(m, n, k, dtype):
-    a, b = (torch.randn(rows, k, device="cuda").to(dtype) for rows in (m, n))
-    return a, b.T, torch.empty(m, n, dtype=dtype if dtype.itemsize == 2 else torch.bfloat16, device="cuda")
-
-
 def race(work, shape, dtype, ours, *peer_groups, finish=lambda exact: exact, tolerance=3e-3):
     """One row for the fastest of each group of peers. Every contender's result is checked first."""
-    sets = timing.rotation(lambda: operands(*shape, dtype))
+    sets = timing.rotation(lambda: timing.gemm_operands(shape, dtype))
     contenders = {"ours": ours} | {name: peer for group in peer_groups for name, peer in group.items()}
     a, b, out = sets[0]
     sample = torch.linspace(0, len(a) - 1, CHECKED_ROWS, device="cuda").long()
@@ -120,7 +115,7 @@ def epilogue_rows(shape):
 
 def host_row(calls=300):
     """The matrices are small, so the GPU keeps up and only the host is timed."""
-    a, b, out = operands(256, 256, 256, torch.bfloat16)
+    a, b, out = timing.gemm_operands((256,) * 3, torch.bfloat16)
 
     def microseconds(function):
         torch.cuda.synchronize()
@@ -139,7 +134,7 @@ def profile_row(shape):
     m, n, k = shape
     config = Config(128, 256, cluster_rows=2, defers=True).fitted(2, 2, nat.current_device().max_shared_bytes)
     plain = wgmma_plan.kernel_for(config)
-    sets, contenders = timing.rotation(lambda: operands(m, n, k, torch.bfloat16)), {}
+    sets, contenders = timing.rotation(lambda: timing.gemm_operands(shape, torch.bfloat16)), {}
     with tempfile.TemporaryDirectory() as folder:
         profiled = nat.jit(plain.py_func, **plain.targetoptions, profile=f"{folder}/gemm.json")
         for name, kernel in {"ours": profiled, "no profile": plain}.items():
@@ -162,7 +157,7 @@ def launch_planned(launch, *arrays):
 
 def first_call(whose):
     """Prints the seconds of a process's first GEMM, after its imports and the start of CUDA."""
-    arrays = operands(4096, 4096, 4096, torch.bfloat16)
+    arrays = timing.gemm_operands((4096,) * 3, torch.bfloat16)
     torch.cuda.synchronize()
     start = time.perf_counter()
     {"ours": matmul, "triton": triton_matmul.matmul}[whose](*arrays)

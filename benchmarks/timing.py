@@ -1,5 +1,6 @@
 """How the kernels and their peers are timed: replays of CUDA graphs, taken in turns, on more buffers than L2 holds."""
 
+import functools
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import torch
 
 CALLS = 16  # in one graph
 ROUNDS = 9
+_HOST_CYCLES = 100_000  # of the GPU, in which the host queues one timed replay
 
 
 class Row(NamedTuple):
@@ -37,12 +39,29 @@ def rotation(make: Callable[[], Sequence[torch.Tensor]]) -> list[Sequence[torch.
     return [first, *(make() for _ in range(count - 1))]
 
 
+def gemm_operands(shape: Sequence[int], dtype: torch.dtype, layout: str = "nt") -> tuple[torch.Tensor, ...]:
+    """`shape` is M, N and K, after any batch. `layout` has a "t" for each operand that is stored by columns."""
+    *batch, m, n, k = shape
+
+    def drawn(rows: int, columns: int, letter: str) -> torch.Tensor:
+        stored = (*batch, columns, rows) if letter == "t" else (*batch, rows, columns)
+        if dtype == torch.int8:
+            matrix = torch.randint(-128, 128, stored, dtype=dtype, device="cuda")
+        else:
+            matrix = torch.randn(stored, dtype=dtype if dtype.itemsize > 1 else None, device="cuda").to(dtype)
+        return matrix.mT if letter == "t" else matrix
+
+    result = torch.int32 if dtype == torch.int8 else dtype if dtype.itemsize > 1 else torch.bfloat16
+    return drawn(m, k, layout[0]), drawn(k, n, layout[1]), torch.empty(*batch, m, n, dtype=result, device="cuda")
+
+
 def seconds(
     contenders: Mapping[str, Callable[..., object]], sets: Sequence[Sequence], calls: int = CALLS, rounds: int = ROUNDS
 ) -> dict[str, float]:
     """The median time of one call of each contender, which takes the members of a set as its arguments."""
     graphs = {name: _captured(function, sets, calls) for name, function in contenders.items()}
     names, spans = list(graphs), []
+    torch.cuda._sleep(_HOST_CYCLES * len(names) * (rounds + 1))  # so that short replays do not wait for the host
     for turn in range(-1, rounds):  # the first round warms up
         first = turn % len(names)  # the clock follows the power drawn just before, so the order changes
         for name in names[first:] + names[:first]:
@@ -59,10 +78,17 @@ def seconds(
 def _captured(function: Callable[..., object], sets: Sequence[Sequence], calls: int) -> torch.cuda.CUDAGraph:
     function(*sets[0])  # compiles
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.stream(_capturing_stream()):  # `torch.cuda.graph` would empty the allocator's cache each time
+        graph.capture_begin()
         for call in range(calls):
             function(*sets[call % len(sets)])
+        graph.capture_end()
     return graph
+
+
+@functools.cache
+def _capturing_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
 
 
 def check(result: torch.Tensor, exact: torch.Tensor, tolerance: float) -> None:

@@ -124,7 +124,8 @@ def _apply(epilogue: Value, matrix: Value, origin: Value) -> Steps:
     if "function" in members:
         places = [appended(indices(line, axis, starts[axis]), code) for axis, line in enumerate(lines)]
         for axis, extent in enumerate(epilogue.member("shape").items if "shape" in members else ()):
-            places[axis] = appended(operated(scalars.FUNCTIONS[np.minimum], places[axis], extent - 1), code)
+            last = (extent - 1).to(types.int32) & _NOT_NEGATIVE
+            places[axis] = appended(operated(scalars.FUNCTIONS[np.minimum], places[axis], last), code)
         result = appended(function_of(result, *places), code)
     if is_changed and is_in_place:
         assign(matrix, result)  # its old elements would otherwise stay alive, as operands of the next tile's first MMA

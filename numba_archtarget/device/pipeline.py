@@ -1,6 +1,9 @@
 """A ring buffer of stages between producers and consumers, which tracks the slots, phases and byte counts."""
 
 import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
 
 from numba.cuda import types
 
@@ -170,14 +173,9 @@ def _acquire(ring: Value, nbytes: Operand = None) -> Steps:
     return _stage_at(ring, slot)
 
 
-@method(Ring, needs="cp.async.bulk.tensor")
-def _load(ring: Value, *sources: Value, multicast: Constant = None, cache: Constant = None) -> Steps:
-    """Acquires the next stage, and starts a TMA load of each of its tiles from a pair of a tensor map and an origin.
-
-    For a tile of the order "F", the origin too is that in the transposed array. `multicast` has a boolean
-    for each tile: where it is true, each block of the cluster loads its share of the stored rows for all of them.
-    """
-    kind = ring.type
+def _sharing(ring: Value, sources: Sequence[Value], multicast: Any) -> list[tuple[int, int]]:
+    """For each tile, how many blocks share it, and how far apart their ranks are."""
+    kind, name = ring.type, ring.code.name
     shared = multicast or (False,) * len(sources)
     if (
         not isinstance(shared, tuple)
@@ -185,22 +183,48 @@ def _load(ring: Value, *sources: Value, multicast: Constant = None, cache: Const
         or any(len(x.items) != 2 for x in sources)
     ):
         raise CompileError(
-            f"Ring.load takes a (tensor map, origin) for each of the ring's {len(kind.layouts)} tiles, and as many "
-            "booleans as `multicast`."
+            f"{name} takes a (tensor map, origin) for each of the ring's {len(kind.layouts)} tiles, and as many "
+            "booleans or pairs as `multicast`."
         )
     for source in sources:
         check_origin(*source.items)
+    groups = [each if isinstance(each, tuple) else (kind.cluster if each else 1, 1) for each in shared]
+    for group in groups:
+        if len(group) != 2 or min(group) < 1 or kind.cluster % math.prod(group):
+            raise CompileError(
+                f"In `multicast`, a pair is a count of blocks and the distance of their ranks, whose product divides "
+                f"the ring's cluster of {kind.cluster}. {group} is not one."
+            )
+    return groups
+
+
+def _share(tile: Value, origin: Value, count: int, distance: int) -> tuple[Value, Value, Value | None]:
+    """The stored rows of a tile that this block loads, their origin, and the mask of the blocks that get them."""
+    code, start, mask = tile.code, [item.to(types.int32) for item in origin.items], None
+    if tile.type.layout.transposed:
+        tile, start[-2:] = transposed(tile), start[:-3:-1]
+    if count > 1:
+        rank, rows = clusters.special(code, "cluster_ctarank"), matrix_layout(tile).shape[0] // count
+        place = rank // distance % count
+        mask = code.constant(sum(1 << distance * each for each in range(count))) << rank - place * distance
+        tile, start[-2] = appended(part(tile, 0, place * rows, rows), code), start[-2] + place * rows
+    return tile, code.pack(start), mask
+
+
+@method(Ring, needs="cp.async.bulk.tensor")
+def _load(ring: Value, *sources: Value, multicast: Constant = None, cache: Constant = None) -> Steps:
+    """Acquires the next stage, and starts a TMA load of each of its tiles from a pair of a tensor map and an origin.
+
+    For a tile of the order "F", the origin too is that in the transposed array. `multicast` has an entry for each
+    tile. Where it is true, each block of the cluster loads its share of the stored rows for all of them. A pair
+    `(count, distance)` shares the tile among only `count` blocks, whose ranks lie `distance` apart.
+    """
+    groups = _sharing(ring, sources, multicast)
     code = yield None
     stage = appended(_acquire(ring), code)
-    for tile, source, is_shared in zip(stage.member("tiles").items, sources, shared, strict=True):
-        tensor_map, origin, mask = source.items[0], [item.to(types.int32) for item in source.items[1].items], None
-        if tile.type.layout.transposed:
-            tile, origin[-2:] = transposed(tile), origin[:-3:-1]
-        if is_shared and kind.cluster > 1:
-            rows, mask = matrix_layout(tile).shape[0] // kind.cluster, code.constant((1 << kind.cluster) - 1)
-            first = clusters.special(code, "cluster_ctarank") * rows
-            tile, origin[-2] = appended(part(tile, 0, first, rows), code), origin[-2] + first
-        appended(loaded(tile, tensor_map, code.pack(origin), stage.member("full"), mask, cache, False), code)
+    for whole, source, group in zip(stage.member("tiles").items, sources, groups, strict=True):
+        tile, origin, mask = _share(whole, source.items[1], *group)
+        appended(loaded(tile, source.items[0], origin, stage.member("full"), mask, cache, False), code)
     return None
 
 

@@ -34,7 +34,7 @@ class Banded(NamedTuple):
         tile: The rows and columns of one block's tile.
         band: The height of a band, in tiles, or its width if `by_rows`.
         cluster: The blocks of a cluster that lie above each other, that lie side by side, and that share one tile, as
-            in split-K. At most one of the three is above 1.
+            in split-K. Blocks that share a tile do nothing else.
         by_rows: Whether neighbouring clusters lie side by side, and so share rows.
         turn: The first of the block's tiles that this loop takes.
         turns: It takes every `turns`-th of them. Ping-pong consumers each set these two with `_replace`.
@@ -75,7 +75,8 @@ class Banded(NamedTuple):
         else:
             column, row = _in_bands(within, across, down, self.band)
         above, beside = self.cluster[0], self.cluster[1]
-        top, left = row * above + cuda.blockIdx.x % above, column * beside + cuda.blockIdx.x % beside
+        rank = uint32(cuda.blockIdx.x)
+        top, left = row * above + int32(rank % above), column * beside + int32(rank // above % beside)
         return int32(batch), top * self.tile[0], left * self.tile[1]
 
 

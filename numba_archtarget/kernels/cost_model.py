@@ -1,196 +1,187 @@
-"""The cost model of Hopper's GEMM. Of all tilings that suit a problem, it chooses the one with the lowest estimate."""
+"""The cost model of Hopper's GEMM. Of the tilings that suit a problem, it chooses the one with the lowest estimate.
+
+`benchmarks/fit_cost_model.py` fits its costs to timings.
+"""
 
 import functools
-import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from . import split_k
-from .tiling import MIN_STAGES, Config
+from .candidates import Candidate, Kind, candidates
+from .capacity import Capacity
+from .tiling import ROW_BYTES, Config
 
-# The rows of a tile, its consumers, and its widths. Each width that is used costs a compile.
-_TILES = (
-    (128, 2, (32, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 256)),
-    (64, 1, (32, 64, 96, 128, 192)),
-    (256, 2, (128, 144, 160, 176)),
-    (192, 3, (64, 96, 128, 160, 192)),
-)
-_CLUSTERS = ((1, 1, 1), (2, 1, 1), (1, 2, 1), *((1, 1, splits) for splits in (2, 3, 4, 6, 8)))
-_PARTED = (Config(64, 64, 1), Config(128, 128), Config(128, 256))  # the tilings for split-K through a workspace
-_FREE_REGISTERS = {1: 192, 2: 192, 3: 128}  # of a consumer's thread, for results, by the number of consumers
+_SECTOR_BYTES = 32
+_SHARPNESS = 8  # how nearly the slowest unit of an SM alone sets its pace
+# Not fitted: the cycles of an epilogue for each element, and of a step's promotion of fp8 sums.
+_EPILOGUE, _PROMOTION = 0.15, 19
 
 
 class Problem(NamedTuple):
-    """What the choice of a tiling depends on."""
+    """What the choice of a tiling depends on. The last three are each array's `skew`."""
 
+    kind: Kind
     batch: int
     m: int
     n: int
     k: int
-    itemsize: int = 2
-    out_itemsize: int = 2
-    b_k_major: bool = True
-    on_lines: bool = True  # the rows of both operands start on L2's lines of 128 B
-    promote: bool = False
-    has_epilogue: bool = False
+    a_skew: float = 0
+    b_skew: float = 0
+    c_skew: float = 0
 
 
 class Costs(NamedTuple):
-    """In cycles of an SM, fitted to timings on an H100. A row is 128 B of a tile."""
+    """In cycles of an SM, or as factors. A row is 128 B of a tile."""
 
-    step: float = 290  # the least that a step along K takes
-    row_shared: float = 0.75  # a row's way into or out of shared memory
-    row_issued: float = 1  # one that this block asks for
-    row_filled: float = 3.1  # one beyond the edge, which TMA fills with zeros
-    # These three take from what all SMs share.
-    row_from_l2: float = 0.02
-    row_outside: float = 0.042
-    byte_from_memory: float = 0.00054
-    asked_again: float = 0.66  # the share of its cost that a row keeps when neighbours ask for it together
-    off_line: float = 1.8  # the factor for rows that straddle two lines
-    stored: float = 0.1  # an element of a consumer's result
-    box: float = 210  # more for each box of it
-    epilogue: float = 0.15  # an element
-    gathered: float = 0.21  # an element that another block has added up
-    split: float = 800
-    cluster: float = 1100
-    first_row: float = 3  # of the first stage
-    promotion: float = 19  # a step's sums, with two consumers
-    sharpness: float = 4.3  # how nearly the slowest unit alone sets the pace
-    memory_sharpness: float = 3.1
-    idle_gain: float = 0.077  # the share of idle SMs' time that a higher clock wins back
+    launch: float = 2510
+    first_row: float = 5.6  # of the first stage
+    cluster: float = 177
+    # A step along K takes as long as the slowest of the tensor cores, the pipeline, TMA and L2.
+    product: float = 0.0294  # an element of the tile
+    power: float = 0.245  # the share by which a GPU full of products slows its clock
+    step: float = 125
+    latency: float = 1610  # of a stage, which the other stages hide
+    sharer_latency: float = 199  # more for each block that must release it
+    row_asked: float = 1.4  # by this block
+    row_sent: float = 0.826  # more for one that it multicasts
+    row_at_edge: float = 0.577  # more for one that TMA fills with zeros
+    skewed: float = 0.577  # the share that a skewed row adds
+    crowded: float = 0.637  # the share that is added once both SMs of a TPC load
+    row_skewed: float = 0.0326  # these two are paid for the rows of all blocks
+    row_outside: float = 0.0447
+    # A tile's end.
+    tile: float = 495
+    box: float = 98.6  # of 64 rows of the result
+    skewed_store: float = 0.000236  # these two are paid for the elements of all blocks
+    narrow_store: float = 2.36e-05
+    overlapped: float = 0.319  # the share of waiting that is left when two blocks or consumers take turns
+    split: float = 435
+    gathered: float = 0.12  # an element that another block of the cluster has added up
+    # The whole GPU.
+    idle_gain: float = 0.261  # the share of idle SMs' time in the last wave that the others win back
+    byte: float = 0.000547  # from or to DRAM
+    memory_sharpness: float = 2.23
+    sum_start: float = 2340  # the kernel that adds up parts of K
+    sum_byte: float = 0.000745
 
 
 COSTS = Costs()
 
 
-class Candidate(NamedTuple):
-    """A tiling, and when it may be chosen."""
-
-    config: Config
-    for_one_wave: bool
-    for_several: bool
-    is_parted: bool = False  # its blocks take parts of K, and a second kernel adds up their results
+def skew(pitch: int) -> float:
+    """0 for rows that start on L2's lines, 1 for those that do not even start on its sectors, and else a half."""
+    return (pitch % ROW_BYTES > 0) / 2 + (pitch % _SECTOR_BYTES > 0) / 2
 
 
-def choose(problem: Problem, sm_count: int, shared_bytes: int) -> tuple[Config, int]:
+def choose(problem: Problem, capacity: Capacity) -> tuple[Config, int]:
     """The tiling, and the number of parts of K."""
-    listed, table = _table(Problem(0, 0, 0, 0, *problem[4:]), sm_count, shared_bytes)
-    estimates, parts = cycles(table, problem)
+    listed, table = _table(problem.kind, capacity)
+    estimates, parts = cycles(table, problem, COSTS)
     best = estimates.argmin()
     return listed[best].config, int(parts[best])
 
 
-def candidates(problem: Problem, shared_bytes: int) -> Iterator[Candidate]:
-    """All that suit the problem's types and layouts, whatever its sizes."""
-
-    def spare(config: Config) -> int:
-        return _FREE_REGISTERS[config.consumers] - config.consumer_rows * config.columns // 128 * (1 + problem.promote)
-
-    for (rows, consumers, widths), cluster, turns in itertools.product(_TILES, _CLUSTERS, (False, True)):
-        for columns in widths:
-            config = Config(rows, columns, consumers, turns, *cluster)
-            config = config.fitted(problem.itemsize, problem.out_itemsize, shared_bytes)
-            if (
-                spare(config) < 0
-                or (columns % 64 and not problem.b_k_major)
-                or (turns and not (problem.has_epilogue and spare(config) > 0))
-                or config.stages < MIN_STAGES
-                or config.faults()
-            ):
-                continue
-            has_room = config.consumer_rows * columns // 128 * problem.out_itemsize <= 4 * spare(config)
-            defers = has_room and columns > 64 and not (turns or problem.promote or config.splits > 1)
-            yield Candidate(config, not turns, config.splits == 1 and not defers)
-            if defers:
-                yield Candidate(config._replace(defers=True), False, True)
-    for config in _PARTED:
-        if spare(config) >= 0:
-            yield Candidate(config.fitted(problem.itemsize, 4, shared_bytes), True, False, True)
-
-
 @functools.cache
-def _table(problem: Problem, sm_count: int, shared_bytes: int) -> tuple[list[Candidate], SimpleNamespace]:
-    """The candidates, and what the estimate needs of them as arrays, since a loop over them takes milliseconds."""
-    listed = list(candidates(problem, shared_bytes))
-    terms = [_terms(candidate, problem, sm_count) for candidate in listed]
-    return listed, SimpleNamespace(**{name: np.array([each[name] for each in terms]) for name in terms[0]})
+def _table(kind: Kind, capacity: Capacity) -> tuple[list[Candidate], SimpleNamespace]:
+    listed = list(candidates(kind, capacity.shared_bytes))
+    return listed, tabulate(listed, kind, capacity, COSTS)
 
 
-def _terms(candidate: Candidate, problem: Problem, sm_count: int) -> dict[str, float]:
-    """The parts of a candidate's estimate that do not depend on the sizes."""
-    config, *conditions = candidate
+def tabulate(listed: Sequence[Candidate], kind: Kind, capacity: Capacity, costs: Costs) -> SimpleNamespace:
+    """What the estimate needs of the candidates as arrays, since a loop over them would take too long."""
+    terms = [_terms(candidate, kind, capacity, costs) for candidate in listed]
+    arrays = {name: np.array([each[name] for each in terms], float) for name in terms[0]}
+    return SimpleNamespace(**arrays, sm_count=capacity.sm_count)
+
+
+def _terms(candidate: Candidate, kind: Kind, capacity: Capacity, costs: Costs) -> dict[str, float]:
+    """The parts of a candidate's estimate that do not depend on the sizes. M and N are the problem's."""
+    (config, is_parted), sm_count = candidate, capacity.sm_count
     rows, columns, own = config.rows, config.columns, config.consumer_rows * config.columns
-    multiplying = rows * columns / 32 + COSTS.promotion * (problem.promote and config.consumers < 3)
-    in_shared = COSTS.row_shared * (2 * rows + columns * (1 + rows // 64))
-    storing = COSTS.stored * own + COSTS.box * own / (64 * config.store_columns)
-    ending = storing + COSTS.epilogue * rows * columns * (problem.has_epilogue and not candidate.is_parted)
-    starting = COSTS.first_row * (rows + columns) + COSTS.cluster * (config.blocks > 1)
-    gathering = (COSTS.split + COSTS.gathered * (config.splits - 1) * own) * (config.splits > 1)
-    sizes = {
-        "rows": rows,
-        "columns": columns,
-        "height": rows * config.cluster_rows,
-        "width": columns * config.cluster_columns,
-        "depth": config.depth * config.splits,
-        "of_a": rows / config.cluster_columns,  # the rows that one block asks for
-        "of_b": columns / config.cluster_rows,
-        "blocks": config.blocks,
-        "at_once": config.clusters_at_once(sm_count),
-        "band": config.band(sm_count),
-        "least_step": _slowest(COSTS.sharpness, multiplying, COSTS.step, in_shared),
-        "ending": ending,
-        "hidden": ending if config.turns else storing * config.defers,
-        "once": starting + gathering + ending,
+    loaded = config.loaded_columns(kind.is_k_major(config))
+    asked = rows / config.cluster_columns, loaded / config.cluster_rows
+    sent = asked[0] * (config.cluster_columns > 1) + asked[1] * (config.cluster_rows > 1)
+    by_side = {
+        "tile": (rows, columns),
+        "span": (rows * config.cluster_rows, columns * config.cluster_columns),
+        "asked": asked,
+        "least_skew": (0, (loaded > columns) / 2),  # such tiles start between lines
     }
-    flags = dict(zip(Candidate._fields[1:], conditions, strict=True), by_rows=config.by_rows)
-    return {name: float(size) for name, size in sizes.items()} | flags
+    order = "nm" if config.transposed else "mn"
+    sides = {f"{name}_{axis}": size for name, pair in by_side.items() for axis, size in zip(order, pair, strict=True)}
+    row_bytes = ROW_BYTES if config.transposed else config.store_columns * (4 if is_parted else kind.out_itemsize)
+    epilogue = _EPILOGUE * rows * columns * (kind.has_epilogue and not is_parted)
+    starting = costs.launch + costs.first_row * (rows + loaded) + costs.cluster * math.log2(config.blocks)
+    gathering = (costs.split + costs.gathered * (config.splits - 1) * own) * (config.splits > 1)
+    takes_turns = config.turns or config.resident > 1
+    return sides | {
+        "depth": config.depth * config.splits,
+        "blocks": config.blocks,
+        "at_once": capacity.clusters[config.blocks - 1],
+        "most_waves": 1 if config.splits > 1 or is_parted else math.inf,
+        "is_parted": is_parted,
+        "multiplying": costs.product * rows * columns + _PROMOTION * kind.promote,
+        "waiting": max(costs.step, (costs.latency + costs.sharer_latency * (config.sharers - 1)) / config.stages),
+        "multicasting": costs.row_sent * sent,
+        "stored": rows * columns / config.splits,
+        "narrowness": costs.narrow_store * (ROW_BYTES / row_bytes - 1),
+        "ending": costs.box * own / (64 * config.store_columns) + epilogue * (not config.turns),
+        "hidden": epilogue * config.turns,
+        "uncrowded": sm_count // 2 if config.blocks == 1 else sm_count * 5 // 11,  # clusters are spread less evenly
+        "overlap": 1 - (costs.overlapped if takes_turns else 1),
+        "once": starting + gathering + epilogue * config.turns,
+    }
 
 
-def cycles(table: SimpleNamespace, problem: Problem) -> tuple[Any, Any]:
+def cycles(table: SimpleNamespace, problem: Problem, costs: Costs) -> tuple[Any, Any]:
     """Each candidate's estimate, which is infinite where it does not suit the sizes, and its parts of K."""
-    batch, m, n, k = problem[:4]
-    down, across, steps = np.ceil(m / table.height), np.ceil(n / table.width), np.ceil(max(k, 1) / table.depth)
+    kind, batch, m, n, k, a_skew, b_skew, c_skew = problem
+    down, across, steps = np.ceil(m / table.span_m), np.ceil(n / table.span_n), np.ceil(k / table.depth)
     count = batch * down * across
-    parts = np.where(table.is_parted, split_k.parts(steps, table.at_once / count), 1)
-    count, steps = count * parts, np.ceil(steps / parts)
-    waves = np.ceil(count / table.at_once)
-    busy = np.minimum(count, table.at_once) * table.blocks
-    mainloop = steps * _step_cycles(table, problem, down, across, waves, busy)
-    later_tiles = (waves - 1 - COSTS.idle_gain * (waves - count / table.at_once)) * (waves > 1)
-    working = mainloop + later_tiles * (np.maximum(mainloop, table.hidden) + table.ending - table.hidden)
-    moved = batch * ((m + n) * k * problem.itemsize + m * n * problem.out_itemsize)
-    estimates = table.once + _slowest(COSTS.memory_sharpness, working, COSTS.byte_from_memory * moved)
-    suits = np.where(waves > 1, table.for_several, table.for_one_wave)
-    return np.where(
-        suits & (table.is_parted == (parts > 1)), estimates + split_k.cycles(parts, 4 * batch * m * n), np.inf
-    ), parts
+    parts = split_k.parts(steps, table.is_parted * table.at_once / count)
+    count, steps, is_parted = count * parts, np.ceil(steps / parts), parts > 1
+    exact_waves = count / table.at_once
+    waves = np.ceil(exact_waves)
+    busy, later = np.minimum(count, table.at_once) * table.blocks, waves > 1
 
-
-def _step_cycles(table: SimpleNamespace, problem: Problem, down: Any, across: Any, waves: Any, busy: Any) -> Any:
-    spanned_m, spanned_n = down * table.height, across * table.width
-    inside_a, inside_b = table.of_a * problem.m / spanned_m, table.of_b * problem.n / spanned_n
-    inside, asked = inside_a + inside_b, table.of_a + table.of_b
-    neighbours = np.where(table.by_rows, across, down)
-    is_alone = neighbours == 1  # then the next tiles lie in the other direction
-    common = np.where(table.by_rows ^ is_alone, inside_a, inside_b)
-    sharers = np.minimum(np.where(is_alone, down * across, neighbours), table.band)
-    straddling = 1 if problem.on_lines else COSTS.off_line
-    spared = common * (1 - COSTS.asked_again) * (1 - 1 / sharers)
-    fetching = busy * (COSTS.row_from_l2 * straddling) * (inside - spared)
-    filling = busy * COSTS.row_outside * np.maximum(asked - inside, 0)
-    # One wave waits for the block at the edge. Over several, the edges spread out.
-    at_edge = np.maximum(
-        np.minimum(1, (spanned_m - problem.m) / table.rows) * table.of_a / np.minimum(waves, down),
-        np.minimum(1, (spanned_n - problem.n) / table.columns) * table.of_b / np.minimum(waves, across),
+    issuing, fetching, filling, share = table.multicasting, 0, 0, 1
+    for length, tiles, tile, span, asked, skewed in (
+        (m, down, table.tile_m, table.span_m, table.asked_m, np.maximum(a_skew, table.least_skew_m)),
+        (n, across, table.tile_n, table.span_n, table.asked_n, np.maximum(b_skew, table.least_skew_n)),
+    ):
+        spanned = tiles * span
+        inside = length / spanned
+        # One wave waits for the block at the edge. Over several, the edges spread out.
+        at_edge = np.minimum(1, (spanned - length) / tile) / np.minimum(waves, tiles)
+        issuing = issuing + asked * (
+            costs.row_asked + costs.row_asked * costs.skewed * skewed + costs.row_at_edge * at_edge
+        )
+        fetching, filling, share = fetching + asked * inside * skewed, filling + asked - asked * inside, share * inside
+    working_sms, waiting = busy * share, 1 - table.overlap * later
+    step = _slowest(
+        _SHARPNESS,
+        table.multiplying * (1 + costs.power / table.sm_count * working_sms),
+        table.waiting * waiting,
+        issuing * (1 + costs.crowded * (busy > table.uncrowded)),
+        busy * costs.row_skewed * fetching,
+        busy * costs.row_outside * filling,
     )
-    issuing = COSTS.row_issued * straddling * asked + COSTS.row_filled * at_edge
-    return _slowest(COSTS.sharpness, table.least_step, issuing, fetching, filling)
+
+    mainloop = steps * step
+    ending = table.ending + working_sms * table.stored * (table.narrowness + costs.skewed_store * (c_skew == 1))
+    later_tiles = (waves - 1 - costs.idle_gain * (waves - exact_waves)) * later
+    working = mainloop + later_tiles * (np.maximum(mainloop, table.hidden) + (ending + costs.tile) * waiting)
+    moved = batch * ((m + n) * k * kind.itemsize + m * n * kind.out_itemsize)
+    summing = is_parted * (costs.sum_start + costs.sum_byte * 4 * batch * m * n * parts)
+    estimates = table.once + ending + summing + _slowest(costs.memory_sharpness, working, costs.byte * moved)
+    return np.where((waves <= table.most_waves) & (is_parted == table.is_parted), estimates, np.inf), parts
 
 
-def _slowest(sharpness: float, *times: Any) -> Any:
+def _slowest(sharpness: float, first: Any, *others: Any) -> Any:
     """A maximum that the runners-up raise a little, since units which work side by side hold each other up."""
-    return sum(time**sharpness for time in times) ** (1 / sharpness)
+    return sum((time**sharpness for time in others), first**sharpness) ** (1 / sharpness)

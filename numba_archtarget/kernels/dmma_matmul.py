@@ -1,12 +1,12 @@
 """The GEMM of float64 and complex128, by the tensor cores' float64 `mma.sync` (DMMA). It needs sm_90 or later.
 
 It also takes float32 and complex64, whose products are then exact, and whose sums are rounded only at the end.
-Each block has one tile, and a producer warp of its own, without which the loads hold up all the other warps.
+Each block has a producer warp of its own, without which the loads hold up all the other warps.
 """
 
 from typing import Any, NamedTuple
 
-from numba import float64
+from numba import float32, float64, int32
 
 import numba_archtarget as nat
 from numba_archtarget import static_range
@@ -17,6 +17,7 @@ from numba_archtarget.device import (
     memory,
     mma,
     pipeline,
+    reductions,
     schedules,
     tiles,
     warpgroup,
@@ -36,6 +37,7 @@ class Config(NamedTuple):
     warp_columns: int
     stages: int
     depth: int = 16  # of a tile along K, and a multiple of 16
+    transposed: bool = False  # the tiles are those of `b.T @ a.T`
 
     @property
     def threads(self) -> int:
@@ -63,8 +65,9 @@ class Form(NamedTuple):
 
     a_k_major: bool
     b_k_major: bool
-    reals: int = 1  # in an element: 2 if it is complex, and then the last axis of each array counts reals
+    reals: int = 1  # in an element: 2 if it is complex, and then the last axis of each map counts reals
     swapped: bool = False  # the kernel computes the transpose of what the epilogue was written for
+    reduce: Any = None  # the `op` of `reductions.put`, and then `out` is its `Partials`
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
@@ -76,16 +79,25 @@ def element(row: int, column: int, tile: Any, panel_rows: int) -> Any:
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
-def load(tile: Any, start: int, count: int, group: int, part: int, k_major: bool, reals: int) -> Any:
-    """Returns `count` rows of A, or of B.T, for one `group` of 8 along K. `part` is 1 for the imaginary parts."""
+def load(tile: Any, start: int, count: int, first: int, span: int, part: int, k_major: bool, reals: int) -> Any:
+    """Returns `count` rows of A, or of B.T, for a `span` of K. `part` is 1 for the imaginary parts."""
     layout = fragments.mma_layout()
-    row, place = fragments.row_indices(count, layout=layout), fragments.column_indices(8, layout=layout)
+    row, place = fragments.row_indices(count, layout=layout), fragments.column_indices(span, layout=layout)
     # Any order of K gives the same sum. In this one no lanes share a bank, whichever way the tile is stored.
-    lane, turn = place // 2, group % 2 * 2 + place % 2
-    k = group // 2 * 16 + (lane & 1) + 2 * (lane ^ turn) + 4 * (lane & 2)
+    lane, turn = place % 8 // 2, (first % 16 + place) // 8 * 2 + place % 2
+    k = first // 16 * 16 + (lane & 1) + 2 * (lane ^ turn) + 4 * (lane & 2)
     if k_major:
         return fragments.apply(element, row, reals * k + part, args=(tile.rows(start, count), len(tile)))
     return fragments.apply(element, k, reals * row + part, args=(tile.columns(reals * start, reals * count), len(tile)))
+
+
+@nat.jit(device=True, forceinline=True, default_bits=32)
+def store_complex(real: Any, imaginary: Any, row: int, column: int, matrix: Any) -> bool:
+    is_inside = row < matrix.shape[0] and column < matrix.shape[1]
+    if is_inside:
+        dtype = float64 if matrix.dtype.bitwidth == 128 else float32
+        memory.store(memory.address(matrix, (row, column)), 0, (real, imaginary), dtype)
+    return is_inside
 
 
 def gemm(
@@ -106,55 +118,67 @@ def gemm(
 
     `wanted` is None, or has a flag for each tile of the result. Only the tiles with a flag are then computed.
     """
-    (rows, columns, warp_rows, warp_columns, stages, depth), (a_k_major, b_k_major, reals, swapped) = config, form
+    (rows, _, warp_rows, _, stages, depth, _), (a_k_major, b_k_major, reals, swapped, reduce) = config, form
     first_step, steps, parts, a_batched, b_batched = problem
-    index, top, left = schedules.Banded(out.shape[1], out.shape[2], (rows, columns)).origin
-    griddepcontrol.wait()
-    griddepcontrol.launch_dependents()
-    if wanted is not None and not wanted[index, top // rows, left // columns]:
-        return
-    left, columns, warp_columns = left // reals, columns // reals, warp_columns // reals  # now in elements
+    columns, warp_columns = config.columns // reals, config.warp_columns // reals  # now in elements
+    span = 16 if config.warp_rows == 64 and reals == 1 else 8  # of one MMA along K. The longer needs more registers.
+    work = schedules.Banded(int32(out.shape[1]), int32(out.shape[2]), (rows, columns), int32(out.shape[0]))
     a_tile = tiles.layout((rows, reals * depth) if a_k_major else (depth, reals * rows), a.dtype, a.swizzle)
     b_tile = tiles.layout((columns, reals * depth) if b_k_major else (depth, reals * columns), b.dtype, b.swizzle)
     ring = pipeline.ring(stages, a_tile, b_tile, consumer_warps=config.warps)
-    batch, part = divmod(index, parts)
     warp = warpgroup.warp()
+    griddepcontrol.wait()
+    griddepcontrol.launch_dependents()
     if config.warps == 8:
         role = warpgroup.specialize(2)
     if role.producer if config.warps == 8 else warp == config.warps:
         if warp == config.warps and warpgroup.elect_in_warp():
-            for step in dynamic_range(steps):
-                k = (first_step + part * steps + step) * depth
-                a_origin = (batch * a_batched, top, reals * k) if a_k_major else (batch * a_batched, k, reals * top)
-                b_origin = (batch * b_batched, left, reals * k) if b_k_major else (batch * b_batched, k, reals * left)
-                ring.load((a, a_origin), (b, b_origin))
+            for tile in work:
+                index, top, left = tile.origin
+                batch, part = divmod(index, parts)
+                i, j = batch * a_batched, batch * b_batched
+                for step in dynamic_range(
+                    steps if wanted is None or wanted[batch, top // rows, left // columns] else 0
+                ):
+                    k = (first_step + part * steps + step) * depth
+                    a_origin = (i, top, reals * k) if a_k_major else (i, k, reals * top)
+                    b_origin = (j, left, reals * k) if b_k_major else (j, k, reals * left)
+                    ring.load((a, a_origin), (b, b_origin))
         return
 
     across, down = divmod(warp, rows // warp_rows)
     below, beside = down * warp_rows, across * warp_columns
-    real, imaginary = (
-        mma.accumulator(warp_rows, warp_columns, float64),
-        mma.accumulator(warp_rows, warp_columns, float64),
-    )
+    for tile in work:
+        index, top, left = tile.origin
+        if wanted is not None and not wanted[index // parts, top // rows, left // columns]:
+            continue
+        real, imaginary = (
+            mma.accumulator(warp_rows, warp_columns, float64),
+            mma.accumulator(warp_rows, warp_columns, float64),
+        )
+        for _ in dynamic_range(steps):
+            a_part, b_part = ring.wait().tiles
+            for first in static_range(0, depth, span):
+                x = load(a_part, below, warp_rows, first, span, 0, a_k_major, reals)
+                y = load(b_part, beside, warp_columns, first, span, 0, b_k_major, reals).T
+                mma.multiply(real, x, y)
+                if reals == 2:
+                    y_imaginary = load(b_part, beside, warp_columns, first, span, 1, b_k_major, reals).T
+                    mma.multiply(imaginary, x, y_imaginary)
+                    x_imaginary = load(a_part, below, warp_rows, first, span, 1, a_k_major, reals)
+                    mma.multiply(imaginary, x_imaginary, y)
+                    mma.multiply(real, x_imaginary, -y_imaginary)
+            ring.release()
 
-    for _ in dynamic_range(steps):
-        a_part, b_part = ring.wait().tiles
-        for group in static_range(depth // 8):
-            x = load(a_part, below, warp_rows, group, 0, a_k_major, reals)
-            y = load(b_part, beside, warp_columns, group, 0, b_k_major, reals).T
-            mma.multiply(real, x, y)
-            if reals == 2:
-                y_imaginary = load(b_part, beside, warp_columns, group, 1, b_k_major, reals).T
-                mma.multiply(imaginary, x, y_imaginary)
-                x_imaginary = load(a_part, below, warp_rows, group, 1, a_k_major, reals)
-                mma.multiply(imaginary, x_imaginary, y)
-                mma.multiply(real, x_imaginary, -y_imaginary)
-        ring.release()
-
-    origin = top + below, left + beside
-    finish = epilogue.prepare(function, extras, alpha, a_scale, b_scale, out.shape[1:], swapped)
-    if reals == 2:
-        real.store(out[index, :, ::2], origin)
-        imaginary.store(out[index, :, 1::2], origin)
-    else:  # an epilogue gets float32 of float32 operands, whichever kernel multiplies them
-        finish.apply(real if function is None else real.astype(a.dtype), origin).store(out[index], origin)
+        origin = top + below, left + beside
+        if reals == 2:
+            row = fragments.row_indices(warp_rows, origin[0], layout=real.layout)
+            column = fragments.column_indices(warp_columns, origin[1], layout=real.layout)
+            fragments.apply(store_complex, real, imaginary, row, column, args=(out[index],))
+        else:  # an epilogue gets float32 of float32 operands, whichever kernel multiplies them
+            finish = epilogue.prepare(function, extras, alpha, a_scale, b_scale, out.shape[1:], swapped)
+            result = finish.apply(real if function is None else real.astype(a.dtype), origin)
+            if reduce is None:
+                result.store(out[index], origin)
+            else:
+                reductions.put(out, (index, *origin), result, reduce)

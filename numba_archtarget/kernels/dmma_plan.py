@@ -1,35 +1,40 @@
 """Chooses the tiling of the GEMM that sums in float64, and plans its launch."""
 
 import functools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import numba_archtarget as nat
 
-from . import split_k
+from . import split_k, staging
 from .dmma_matmul import Config, Form, Problem, gemm
-from .gemm_layout import GemmLayout, as_reals, tensor_map
-from .planning import Planning, Run, at
+from .gemm_layout import GemmLayout, as_reals, by_rows, reals_in, result_at, tensor_map, tidied, transposed
+from .planning import Planning, Run, with_operands_swapped, within
+from .reduction import WIDTH
 from .tiling import ROW_BYTES
 
-LARGEST = Config(128, 128, 64, 32, 4)
-# Each tiling, and the share of the tensor cores' rate that it reaches on an H100. The last two are estimates.
+LARGEST = Config(128, 128, 64, 32, 4, 32)
+REDUCING = Config(128, WIDTH, 16, WIDTH, 4)  # a warp has whole rows of the tile
+# Each tiling, and the share of the largest one's rate that it reaches on an H100, with real and with complex elements.
 CONFIGS = {
-    LARGEST: 0.95,
-    Config(128, 64, 32, 32, 6): 0.88,
-    Config(64, 32, 32, 16, 4, 32): 0.78,
-    Config(32, 32, 16, 16, 4, 32): 0.6,
-    Config(16, 128, 16, 32, 4): 0.7,
-    Config(128, 16, 32, 16, 4): 0.7,
+    LARGEST: (1, 1),
+    Config(128, 64, 32, 32, 6): (0.92, 0.95),
+    Config(64, 64, 32, 32, 4): (0.96, 0.94),
+    Config(64, 64, 16, 32, 4, 32): (0.88, 0.89),
+    Config(64, 32, 32, 16, 4, 32): (0.85, 0.64),
+    Config(32, 32, 16, 16, 4, 32): (0.7, 0.6),
+    Config(64, 16, 16, 16, 4, 32): (0.6, 0.55),
+    Config(64, 16, 16, 16, 4, 32, transposed=True): (0.6, 0.55),
 }
+_ALONE = 0.75  # of that rate, for a block of four warps that has its SM to itself
 _BARRIER_ROOM = 1024 + 256  # with what the driver keeps for each block
 _MOST_RESIDENT = 4
+_FULL_ENOUGH = 0.85  # of a last wave
 # In an SM's cycle, and in cycles.
-_PRODUCTS, _LOADED_BYTES, _STORED_BYTES = 128, 32, 12
-_STEP_LATENCY, _START = 400, 2500
+_PRODUCTS, _LOADED_BYTES, _STORED_BYTES = 128, 32, 24
+_STEP_LATENCY, _START = 400, 4000
 
 
 class Choice(NamedTuple):
@@ -38,28 +43,51 @@ class Choice(NamedTuple):
     parts: int
 
 
-def reals_in(layout: GemmLayout) -> int:
-    return 2 if layout.a.dtype.startswith("complex") else 1
-
-
 def choose(layout: GemmLayout, device: Any) -> Choice:
+    if layout.reduction:
+        return next(_choices(layout, device))._replace(config=REDUCING, parts=1)
     return min(_choices(layout, device))
 
 
 def _choices(layout: GemmLayout, device: Any) -> Iterator[Choice]:
-    (batch, m, n), reals = layout.c.shape, reals_in(layout)
-    for config, efficiency in CONFIGS.items():
-        count, area = _blocks(config, batch, m, reals * n), config.rows * config.columns
+    (batch, m, n), reals, sm_count = layout.c.shape, reals_in(layout), device.sm_count
+    for config, rates in CONFIGS.items():
+        count = _blocks(config, batch, *((n, reals * m) if config.transposed else (m, reals * n)))
         stage_bytes, steps = _stage_bytes(config, layout), max(1, -(-layout.k // config.depth))
-        resident = max(1, min(_MOST_RESIDENT, device.max_shared_bytes // (config.stages * stage_bytes)))
-        resident = 1 if config.warps == 8 else resident  # they take all the registers
-        step = max(area * config.depth * reals / (_PRODUCTS * efficiency), stage_bytes / _LOADED_BYTES)
-        rooms = (device.sm_count * blocks / count for blocks in (1, resident))
-        for parts in {1, *(int(split_k.parts(steps, room)) for room in rooms if room >= 2)}:
-            each, own_steps = math.ceil(count * parts / device.sm_count), -(-steps // parts)
-            waiting = math.ceil(each / resident) * (_START + own_steps * _STEP_LATENCY)
-            working = _START + each * (own_steps * step + area * 8 / _STORED_BYTES)
-            yield Choice(max(waiting, working) + split_k.cycles(parts, 8 * batch * m * n * reals), config, parts)
+        if 2 * stage_bytes > device.max_shared_bytes:
+            continue
+        is_whole, area = config.warps == 8, config.rows * config.columns  # eight warps take all the registers
+        resident = 1 if is_whole else min(_MOST_RESIDENT, device.max_shared_bytes // (config.stages * stage_bytes) or 1)
+        multiplying = area * config.depth * reals / (_PRODUCTS * rates[reals - 1])
+        step, step_alone = (
+            max(multiplying, stage_bytes / _LOADED_BYTES),
+            max(multiplying / (1 if is_whole else _ALONE), _STEP_LATENCY),
+        )
+        for parts in {
+            1,
+            *(int(split_k.parts(steps, room / count)) for room in (sm_count, sm_count * resident) if room >= 2 * count),
+        }:
+            each, own_steps = -(-count * parts // sm_count), -(-steps // parts)
+            waiting = -(-each // resident) * own_steps * step_alone
+            working = each * (own_steps * step + area * 8 / _STORED_BYTES)
+            yield Choice(
+                _START + max(waiting, working) + split_k.cycles(parts, 8 * batch * m * n * reals), config, parts
+            )
+
+
+def whole_waves(layout: GemmLayout, device: Any, cycles: float) -> int:
+    """The rows that the largest tiles cover in full waves, if another launch for the rest beats `cycles`. Else 0.
+
+    A last wave that is partly empty takes as long as a full one, and smaller tiles fill it better.
+    """
+    (batch, m, n), sm_count = layout.c.shape, device.sm_count
+    across = -(-reals_in(layout) * n // LARGEST.columns)
+    waves, rest = divmod(-(-m // LARGEST.rows) * across, sm_count)
+    rows = waves * sm_count // across * LARGEST.rows
+    if batch > 1 or not layout.k or not rows or not 0 < rest < _FULL_ENOUGH * sm_count:
+        return 0
+    first, second = by_rows(layout, rows)
+    return rows * (next(_choices(first, device)).cycles + choose(second, device).cycles < cycles)
 
 
 def plan(layout: GemmLayout, planning: Planning, config: Config, parts: int) -> Run:
@@ -67,14 +95,50 @@ def plan(layout: GemmLayout, planning: Planning, config: Config, parts: int) -> 
     return split_k.plan(plan_kernel, layout, planning, config, parts, sum_type)
 
 
+def plan_in_two(layout: GemmLayout, planning: Planning, rows: int) -> Run:
+    """One launch for the `rows` of `whole_waves`, and one for the rest. They share the copies of the operands."""
+
+    def plan_staged(layout: GemmLayout) -> Run:
+        top, bottom = by_rows(layout, rows)
+        first, second = plan(top, planning, LARGEST, 1), plan(bottom, planning, *choose(bottom, planning.device)[1:])
+        a_offset, c_offset = rows * layout.a.strides[1 if layout.a_k_major else 2], rows * layout.c.strides[1]
+
+        def run(workspace: Any, a: int, b: int, c: int, *rest: Any) -> None:
+            first(workspace, a, b, c, *rest)
+            second(workspace, a + a_offset, b, c + c_offset, *rest)
+
+        return run
+
+    return _for_tma(plan_staged, layout, planning, None)
+
+
+def _for_tma(plan_staged: Callable[[GemmLayout], Run], layout: GemmLayout, planning: Planning, wanted: Any) -> Run:
+    """`plan_staged(layout)`, after a copy of each operand that TMA cannot read."""
+    a, b = (staging.stage_input(each, True, planning, wanted=wanted) for each in layout[:2])
+    if a or b:
+        layout = layout._replace(a=tidied(a.view) if a else layout.a, b=tidied(b.view) if b else layout.b)
+    return staging.around(plan_staged(layout), a, b, None)
+
+
 @functools.cache
 def kernel_for(config: Config) -> Any:
     return nat.jit(threads=config.threads, default_bits=32, lto=False, cache=True)(gemm)
 
 
-def plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: int) -> Run:
-    """The launch takes the keyword `wanted`, as the kernel does."""
-    (a, b, c), reals = map(as_reals, layout[:3]), reals_in(layout)
+def plan_kernel(
+    layout: GemmLayout, planning: Planning, config: Config, parts: int, wanted: nat.ArrayView | None = None
+) -> Run:
+    """`wanted` is None, or flags in the workspace. Operands that TMA cannot read are copied only if one is set."""
+
+    def plan_staged(layout: GemmLayout) -> Run:
+        run = _plan_launch(transposed(layout) if config.transposed else layout, planning, config, parts, wanted)
+        return with_operands_swapped(run) if config.transposed else run
+
+    return _for_tma(plan_staged, layout, planning, wanted)
+
+
+def _plan_launch(layout: GemmLayout, planning: Planning, config: Config, parts: int, wanted: Any) -> Run:
+    (a, b), (batch, m, n), reals = map(as_reals, layout[:2]), layout.c.shape, reals_in(layout)
     fitting = (planning.device.max_shared_bytes - _BARRIER_ROOM) // _stage_bytes(config, layout)
     config = config._replace(stages=min(config.stages, fitting))
 
@@ -86,11 +150,15 @@ def plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: i
     b_map = tensor_map(b, box(config.columns // reals, layout.b_k_major))
     steps = max(1, -(-layout.k // (config.depth * parts)))
     sizes = Problem(*map(np.int32, (layout.k == 0, steps, parts, a.strides[0] > 0, b.strides[0] > 0)))
-    form = Form(layout.a_k_major, layout.b_k_major, reals, layout.swaps_epilogue)
-    launcher, out = planning.launcher(kernel_for(config), _blocks(config, *c.shape), config.threads), c
+    form = Form(layout.a_k_major, layout.b_k_major, reals, layout.swaps_epilogue, layout.reduce)
+    blocks, sm_count = _blocks(config, batch, m, reals * n), planning.device.sm_count
+    if config.warps == 8:  # an SM holds one block. An odd number of them spreads a row of flagged tiles evenly.
+        blocks = min(blocks, sm_count - 1 | 1 if wanted else sm_count)
+    launcher, out_at = planning.launcher(kernel_for(config), blocks, config.threads), result_at(layout)
 
-    def launch(workspace: Any, a: int, b: int, c: int, stream: Any, *finishing: Any, wanted: Any = None) -> None:
-        launcher(stream)(a_map.at(a), b_map.at(b), at(out, c), sizes, wanted, *finishing, form, config)
+    def launch(workspace: Any, a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
+        flags = wanted and within(workspace, wanted)
+        launcher(stream)(a_map.at(a), b_map.at(b), out_at(c), sizes, flags, *finishing, form, config)
 
     return launch
 

@@ -10,31 +10,50 @@ import numba_archtarget as nat
 from . import operands
 from .operands import HALVES, OperandError
 from .planning import WORKSPACE_ALIGNMENT
+from .reduction import Reduction
 
 FP8 = ("float8_e4m3", "float8_e5m2")
 BYTES = ("int8", "uint8")
 SINGLES, DOUBLES = ("float32", "complex64"), ("float64", "complex128")
 WIDE = (*SINGLES, *DOUBLES)
 OPERAND_TYPES = (*HALVES, *FP8, *BYTES, *WIDE)
-_PRECISIONS = {"tf32": ("float32",), "float64": WIDE}  # and the operands that each is for
+_PRECISIONS = {
+    "tf32": ("float32",),
+    "float16x3": SINGLES,
+    "float64": WIDE,
+    "int8": ("float64",),
+}  # and the operands that each is for
 _FLOAT_RESULTS = (*HALVES, "float32")
 _RANKS = range(1, 33)
 
 
-def result(a: Any, b: Any, out_dtype: Any, is_finished: bool) -> tuple[tuple[int, ...], str]:
-    """The shape and the type of `a @ b`, once both are checked. `is_finished` if there are scales or an epilogue."""
-    a = operands.view("a", a, OPERAND_TYPES, _RANKS)
-    b = operands.view("b", b, next((kind for kind in (FP8, BYTES) if a.dtype in kind), [a.dtype]), _RANKS)
-    if is_finished and a.dtype.startswith("complex"):
+def result(
+    a: Any, b: Any, out_dtype: Any, is_finished: bool, reduction: Reduction | None = None
+) -> tuple[tuple[int, ...], str]:
+    """Checks the operands, and gives the result's shape and type. `is_finished` if there are scales or an epilogue."""
+    ranks = _RANKS[1:] if reduction else _RANKS
+    a = operands.view("a", a, OPERAND_TYPES, ranks)
+    b = operands.view("b", b, next((kind for kind in (FP8, BYTES) if a.dtype in kind), [a.dtype]), ranks)
+    if (is_finished or reduction) and a.dtype.startswith("complex"):
         raise OperandError(
-            f"Scales and epilogues are for real sums, but `a` holds {a.dtype}. Apply them to the result."
+            f"Scales, epilogues and `reduce` are for real sums, but `a` holds {a.dtype}. Apply them to the result."
         )
-    return _result_shape(a, b), _result_type(a, out_dtype, is_finished)
+    shape, dtype = _result_shape(a, b), _result_type(a, out_dtype, _result_types(a, is_finished, reduction))
+    return reduction.result_shape(shape) if reduction else shape, dtype
 
 
-def check(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, out_dtype: Any, is_finished: bool) -> None:
-    shape, dtype = result(a, b, out_dtype, is_finished)
-    operands.view("out", out, _result_types(a, is_finished) if out_dtype is None else [dtype], range(_RANKS.stop))
+def check(
+    a: nat.ArrayView,
+    b: nat.ArrayView,
+    out: nat.ArrayView,
+    out_dtype: Any,
+    is_finished: bool,
+    reduction: Reduction | None,
+) -> None:
+    shape, dtype = result(a, b, out_dtype, is_finished, reduction)
+    operands.view(
+        "out", out, _result_types(a, is_finished, reduction) if out_dtype is None else [dtype], range(_RANKS.stop)
+    )
     operands.require_writable(out, shape, a=a, b=b)
 
 
@@ -57,14 +76,18 @@ def _result_shape(a: nat.ArrayView, b: nat.ArrayView) -> tuple[int, ...]:
             f"matmul takes (..., M, K) and (..., K, N), but the shapes are {a.shape} and {b.shape}.{hint}"
         )
     try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else a.shape[:-2]
     except ValueError:
         raise OperandError(f"The leading axes of the shapes {a.shape} and {b.shape} do not broadcast.") from None
     return *batch, *a.shape[-2:-1], *b.shape[1:][-1:]
 
 
-def _result_types(a: nat.ArrayView, is_finished: bool) -> tuple[str, ...]:
+def _result_types(a: nat.ArrayView, is_finished: bool, reduction: Reduction | None) -> tuple[str, ...]:
     """The default comes first. Scales and epilogues give floats, which int32 would cut short in silence."""
+    if reduction and reduction.gives_indices:
+        return "int64", "int32"
+    if reduction and a.dtype != "float64":
+        return _FLOAT_RESULTS[::-1]
     if a.dtype in WIDE:
         return (a.dtype, *HALVES) if a.dtype == "float32" else (a.dtype,)
     if a.dtype in BYTES:
@@ -78,13 +101,12 @@ def type_name(dtype: Any) -> str:
     return name.removeprefix("torch.").removeprefix("__nv_").replace("e4m3fn", "e4m3")
 
 
-def _result_type(a: nat.ArrayView, out_dtype: Any, is_finished: bool) -> str:
-    names = _result_types(a, is_finished)
+def _result_type(a: nat.ArrayView, out_dtype: Any, names: tuple[str, ...]) -> str:
     if out_dtype is None:
         return names[0]
     name = type_name(out_dtype)
     if name not in names:
-        reason = " With scales or an epilogue, the sums are floats." * (name == "int32" and a.dtype in BYTES)
+        reason = " With scales, an epilogue or `reduce`, the sums are floats." * (name == "int32" and a.dtype in BYTES)
         raise OperandError(f"`out_dtype` is {' or '.join(sorted(names))}, not {out_dtype}.{reason}")
     return name
 
@@ -92,7 +114,7 @@ def _result_type(a: nat.ArrayView, out_dtype: Any, is_finished: bool) -> str:
 def precision(given: Any, dtype: str) -> str | None:
     name = None if given is None else str(given).strip().lower()
     if name is not None and name not in _PRECISIONS:
-        raise OperandError(f"`precision` is None, {' or '.join(map(repr, _PRECISIONS))}, not {given!r}.")
+        raise OperandError(f"`precision` is None or one of {', '.join(map(repr, _PRECISIONS))}, not {given!r}.")
     if name and dtype not in _PRECISIONS[name]:
         raise OperandError(f"precision={name!r} is for {' or '.join(_PRECISIONS[name])}, but `a` holds {dtype}.")
     return name
@@ -105,7 +127,7 @@ def is_wide(dtype: str, precision: str | None) -> bool:
 
 def may_split(dtype: str, precision: str | None) -> bool:
     """Whether the operands may be multiplied as float16 halves."""
-    return dtype in SINGLES and precision is None
+    return dtype in SINGLES and precision in (None, "float16x3")
 
 
 def workspace_address(given: Any, nbytes: int, stream: Any, **arrays: nat.ArrayView) -> int:

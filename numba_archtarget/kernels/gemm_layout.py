@@ -1,17 +1,24 @@
 """Brings the arrays of a GEMM, in whatever layout, into the canonical batched layout that the kernels take."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numba_archtarget as nat
 
 from .operands import ALIGNMENT, element_of, has_rows
+from .planning import at
+from .reduction import WIDTH, Reduction, partials_at
 
 
 class GemmLayout(NamedTuple):
-    """`c = a @ b` on layouts of three axes, the batch first and the contiguous one last. They have no address."""
+    """`c = a @ b` on layouts of three axes, the batch first and the contiguous one last.
+
+    Their addresses say only how they are aligned.
+    """
 
     a: nat.ArrayView
     b: nat.ArrayView
@@ -22,6 +29,11 @@ class GemmLayout(NamedTuple):
     swapped: bool  # the result is stored by columns, so these are the caller's b.T, a.T and out.T
     offsets: list[tuple[int, ...]]  # in bytes, into the caller's three arrays, for each launch
     has_epilogue: bool = False  # the user's function finishes `c`
+    reduction: Reduction | None = None  # of each row, and then `c` has only the shape and the batches' stride
+
+    @property
+    def reduce(self) -> Any:
+        return self.reduction and self.reduction.op
 
     @property
     def swaps_epilogue(self) -> bool:
@@ -30,9 +42,14 @@ class GemmLayout(NamedTuple):
 
 
 def canonicalize(
-    a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, keep_rows: bool, out_alignment: int = ALIGNMENT
+    a: nat.ArrayView,
+    b: nat.ArrayView,
+    out: nat.ArrayView,
+    keep_rows: bool,
+    alignment: int = ALIGNMENT,
+    reduction: Reduction | None = None,
 ) -> GemmLayout:
-    """TMA can read `a` and `b` by rows or by columns, and so can what needs `out_alignment` write `out`.
+    """A kernel that needs this `alignment` can use each of the arrays by rows or by columns.
 
     Unless `keep_rows`, a batch of matrices that meet one `b` may become one tall matrix.
     """
@@ -40,19 +57,49 @@ def canonicalize(
     (batch, m, _), k = c.shape, a.shape[2]
     if not keep_rows and not b.strides[0] and all(m == 1 or x.strides[0] == m * x.strides[1] for x in (a, c)):
         tall = [x.with_layout((1, batch * m, x.shape[2]), (0, x.strides[m > 1], x.strides[2])) for x in (a, c)]
-        if batch > 1 and has_rows(tall[0]) and has_rows(tall[1], out_alignment):
+        if batch > 1 and all(has_rows(each, alignment) for each in tall):
             (a, c), b = tall, b.with_layout((1, *b.shape[1:]), b.strides)
-    swapped = not has_rows(c, out_alignment)
+    swapped = reduction.axis == -2 if reduction else not has_rows(c, alignment)
     if swapped:
         a, b, c = flipped(b), flipped(a), flipped(c)
-    a_k_major, b_k_major = not k or has_rows(a), not k or has_rows(flipped(b))
+    a_k_major, b_k_major = not k or has_rows(a, alignment), not k or has_rows(flipped(b), alignment)
     stored = a if a_k_major else flipped(a), flipped(b) if b_k_major else b, c
-    a, b, c = (_tidied(view) for view in stored)
-    return GemmLayout(a, b, c, k, a_k_major, b_k_major, swapped, offsets)
+    moves = [*zip(*offsets, strict=True)]
+    a, b, c = map(tidied, stored, (moves[swapped], moves[not swapped], moves[2]))
+    return GemmLayout(a, b, c, k, a_k_major, b_k_major, swapped, offsets, False, reduction)
+
+
+def transposed(layout: GemmLayout) -> GemmLayout:
+    """The layout of `b.T @ a.T`, for a kernel that can store its result by columns. See `with_operands_swapped`."""
+    a, b, c, _, a_k_major, b_k_major, swapped = layout[:7]
+    return layout._replace(a=b, b=a, c=flipped(c), a_k_major=b_k_major, b_k_major=a_k_major, swapped=not swapped)
+
+
+def by_rows(layout: GemmLayout, rows: int) -> tuple[GemmLayout, GemmLayout]:
+    """The layouts of the product's first `rows` and of its other rows."""
+
+    def with_rows(count: int) -> GemmLayout:
+        (batch, _, n), k = layout.c.shape, layout.k
+        a = layout.a.with_layout((batch, count, k) if layout.a_k_major else (batch, k, count), layout.a.strides)
+        return layout._replace(a=a, c=layout.c.with_layout((batch, count, n), layout.c.strides))
+
+    return with_rows(rows), with_rows(layout.c.shape[1] - rows)
+
+
+def reals_in(layout: GemmLayout) -> int:
+    return 2 if layout.a.dtype.startswith("complex") else 1
+
+
+def result_at(layout: GemmLayout) -> Callable[[int], Any]:
+    """A function of its address that gives the result as a kernel takes it: an array, or partial results."""
+    if layout.reduction is None:
+        return functools.partial(at, layout.c)
+    return partials_at(layout.c, -(-layout.c.shape[2] // WIDTH), layout.reduction)
 
 
 def flipped(view: nat.ArrayView) -> nat.ArrayView:
-    return view.with_layout(*((*each[:-2], each[-1], each[-2]) for each in (view.shape, view.strides)))
+    shape, strides = view.shape, view.strides
+    return view.with_layout((*shape[:-2], shape[-1], shape[-2]), (*strides[:-2], strides[-1], strides[-2]))
 
 
 def as_reals(view: nat.ArrayView) -> nat.ArrayView:
@@ -76,15 +123,18 @@ def tensor_map(view: nat.ArrayView, box: tuple[int, ...]) -> nat.TensorMap:
     return nat.TensorMap(view, box, padded=True)
 
 
-def _tidied(view: nat.ArrayView) -> nat.ArrayView:
+def tidied(view: nat.ArrayView, offsets: Sequence[int] = ()) -> nat.ArrayView:
     """An axis of one element, and an empty array, may have had any stride, but the kernels step past the edges."""
     outer = (step if n > 1 and all(view.shape) else 0 for n, step in zip(view.shape[:2], view.strides, strict=False))
-    return nat.ArrayView(0, view.shape, (*outer, view.itemsize), view.element, None, view.current_stream)
+    address = math.gcd(view.address, *offsets, ALIGNMENT) % ALIGNMENT if all(view.shape) else 0
+    return nat.ArrayView(address, view.shape, (*outer, view.itemsize), view.element, None, view.current_stream)
 
 
 def merge_batches(views: Sequence[nat.ArrayView]) -> tuple[list[nat.ArrayView], list[tuple[int, ...]]]:
     """Merges the leading axes wherever all arrays allow it. The longest that is left is the batch."""
     zeros = (0,) * len(views)
+    if all(len(view.shape) == 2 for view in views):  # the usual case, which planning must be quick for
+        return [view.with_layout((1, *view.shape), (0, *view.strides)) for view in views], [zeros]
     axes: list[tuple[int, tuple[int, ...]]] = [(1, zeros)]
     for back, length in enumerate(reversed(views[-1].shape[:-2]), 3):
         steps = tuple(view.strides[-back] if view.ndim >= back and view.shape[-back] > 1 else 0 for view in views)

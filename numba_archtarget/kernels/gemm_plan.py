@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import numba_archtarget as nat
 
-from . import dmma_plan, gemm_arguments, halves_plan, mma_plan, operands, staging, wgmma_plan
+from . import dmma_plan, gemm_arguments, halves_plan, mma_plan, operands, residue_plan, staging, wgmma_plan
 from .gemm_arguments import FP8
 from .gemm_layout import GemmLayout, canonicalize
 from .operands import HALVES, OperandError
 from .planning import Planning, Run
+from .reduction import Reduction
 
-_WORTH_HALVES = 0.8  # of the safe kernel's time. The splits are wasted on data that needs that kernel anyway.
+_WORTH_SPLITS = 0.8  # of the safe kernel's time. The splits are wasted on data that needs that kernel anyway.
 
 
 class Options(NamedTuple):
@@ -20,9 +21,16 @@ class Options(NamedTuple):
     fast_accumulation: bool = False
     has_epilogue: bool = False
     scales_rows: bool = False
+    scales_columns: bool = False
     is_padded: bool = False  # the bytes after each row of the result, up to a multiple of 16, are its own
     config: Any = None
+    reduction: Reduction | None = None
     parts: int = 1  # of K, with a `config`
+
+    @property
+    def may_cut_rows(self) -> bool:
+        """Whether nothing depends on an element's place, so that a launch may take some rows as a matrix."""
+        return not (self.has_epilogue or self.scales_rows or self.scales_columns or self.reduction)
 
 
 def plan(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, options: Options, planning: Planning) -> Run:
@@ -32,15 +40,20 @@ def plan(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, options: Option
     if not (planning.has("mma.sync.f64") if is_wide else has_wgmma or a.dtype in HALVES):
         needs = "sm_90 or later" if is_wide else "wgmma, which only sm_90a has"
         raise OperandError(f"matmul of {options.precision or a.dtype} needs {needs}. Use {' or '.join(HALVES)} here.")
+    if options.reduction and not (is_wide or has_wgmma):
+        raise OperandError(f"`reduce` with {a.dtype} needs wgmma, which only sm_90a has. Use float32 here.")
     only_k_major = a.itemsize != 2 and not is_wide  # wgmma transposes no other elements than those of 16 bits
-    alignment = out.itemsize if is_wide else operands.ALIGNMENT
+    alignment = min(a.itemsize, out.itemsize) if is_wide else operands.ALIGNMENT
     staged = (
-        staging.stage_input(a, True if only_k_major else None, planning),
-        staging.stage_input(b, False if only_k_major else None, planning),
-        staging.stage_output(out, alignment, options.is_padded or not has_wgmma, planning),
+        staging.stage_input(a, True if only_k_major else None, planning, max(alignment, a.itemsize)),
+        staging.stage_input(b, False if only_k_major else None, planning, max(alignment, a.itemsize)),
+        None
+        if options.reduction
+        else staging.stage_output(out, alignment, options.is_padded or not has_wgmma, planning),
     )
     a, b, out = (each.view if each else view for each, view in zip(staged, (a, b, out), strict=True))
-    layout = canonicalize(a, b, out, options.has_epilogue or options.scales_rows, alignment)
+    keep_rows = options.has_epilogue or options.scales_rows or options.reduction is not None
+    layout = canonicalize(a, b, out, keep_rows, alignment, options.reduction)
     layout = layout._replace(has_epilogue=options.has_epilogue)
     if is_wide:
         run = _plan_wide(layout, options, planning, has_wgmma)
@@ -53,17 +66,25 @@ def plan(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, options: Option
 
 
 def _plan_wide(layout: GemmLayout, options: Options, planning: Planning, has_wgmma: bool) -> Run:
-    may_split = has_wgmma and gemm_arguments.may_split(layout.a.dtype, options.precision)
-    config, parts = options.config, options.parts
+    by_halves = has_wgmma and layout.k and gemm_arguments.may_split(layout.a.dtype, options.precision)
+    by_residues = has_wgmma and options.precision == "int8" and residue_plan.choose(layout, planning.device)
+    config, parts, is_guarded = options.config, options.parts, options.precision != "float16x3"
     if config is None:
-        safe, fast = (
-            dmma_plan.choose(layout, planning.device),
-            may_split and halves_plan.choose(layout, planning.device),
-        )
-        _, config, parts = fast if fast and fast.cycles < _WORTH_HALVES * safe.cycles else safe
-    if isinstance(config, halves_plan.Config) and may_split and layout.k:
-        return halves_plan.plan(layout, planning, config, parts)
-    if config not in dmma_plan.CONFIGS or not isinstance(config, dmma_plan.Config):
+        safe = dmma_plan.choose(layout, planning.device)
+        fast = halves_plan.choose(layout, planning.device, is_guarded) if by_halves else by_residues
+        _, config, parts = choice = fast if fast and fast.cycles < _WORTH_SPLITS * safe.cycles else safe
+        if (
+            choice is safe
+            and options.may_cut_rows
+            and (rows := dmma_plan.whole_waves(layout, planning.device, safe.cycles))
+        ):
+            return dmma_plan.plan_in_two(layout, planning, rows)
+    if isinstance(config, halves_plan.Config) and by_halves:
+        return halves_plan.plan(layout, planning, config, parts, is_guarded)
+    if isinstance(config, residue_plan.Config) and by_residues:
+        return residue_plan.plan(layout, planning)
+    known = [dmma_plan.REDUCING] if layout.reduction else dmma_plan.CONFIGS
+    if config not in known or not isinstance(config, dmma_plan.Config):
         raise OperandError(f"{config!r} is no tiling for {layout.a.dtype}. Leave `config` out.")
     return dmma_plan.plan(layout, planning, config, parts)
 

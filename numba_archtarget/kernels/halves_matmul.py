@@ -1,17 +1,25 @@
 """The float32 GEMM of Hopper, as three float16 products of the halves that `split_halves.py` makes.
 
 A term is off by up to 2**-21, which is more than float32's rounding. That is harmless among many terms of similar
-size, and not where a few dominate. The gaps of a row and a column bound how many large terms they must share. A tile
-for which that bound is too low is left out, and flagged for `dmma_matmul.py`.
+size, and not where a few dominate. `flag_tiles.py` finds the tiles where they might, and this kernel leaves them out.
 """
 
-import math
 from typing import Any, NamedTuple
 
-from numba import cuda
+from numba import int32
 
 import numba_archtarget as nat
-from numba_archtarget.device import epilogue, fragments, griddepcontrol, pipeline, schedules, tiles, warpgroup, wgmma
+from numba_archtarget.device import (
+    epilogue,
+    fragments,
+    griddepcontrol,
+    pipeline,
+    reductions,
+    schedules,
+    tiles,
+    warpgroup,
+    wgmma,
+)
 from numba_archtarget.device.loops import dynamic_range
 
 TILE, DEPTH, THREADS = 128, 64, 384
@@ -23,35 +31,34 @@ class Problem(NamedTuple):
     band: Any  # of the swizzled tile order
     steps: Any  # of each block
     parts: Any  # of K. Each gives a matrix of its own, next to the other parts of its batch.
-    widest_gaps: Any  # that a row and a column may have together
     a_batched: Any  # 0 if all batches share one matrix, else 1
     b_batched: Any
 
 
-class Rows(NamedTuple):
-    """What `split_halves.py` found of each row of A or of B.T, as (batch, rows)."""
+class Form(NamedTuple):
+    """What is fixed when the kernel is compiled."""
 
-    gaps: Any
-    exponents: Any
-
-
-@nat.jit(device=True, forceinline=True, default_bits=32)
-def widest(gaps: Any, start: int, count: int) -> Any:
-    """The widest of the `count` gaps among which `start` lies. A whole warp calls it."""
-    return fragments.load(gaps, (count,), (start // count * count,), layout=fragments.striped_layout(32, 1)).max()
+    sharers: int  # the blocks of a cluster, which lie above each other and share B
+    ragged: bool = True  # some tiles reach past the edges
+    swapped: bool = False  # the kernel computes the transpose of what the epilogue was written for
+    reduce: Any = None  # the `op` of `reductions.put`, and then `out` is its `Partials`
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
-def scaled(x: Any, row_exponent: int, column_exponent: int) -> Any:
-    return math.ldexp(x, row_exponent + column_exponent)
+def is_flagged(flags: Any, batch: int, top: int, left: int) -> bool:
+    return flags is not None and flags[batch, min(top // TILE, flags.shape[1] - 1), left // TILE]
+
+
+@nat.jit(device=True, forceinline=True, default_bits=32)
+def root_of(index: int, roots: Any, ragged: bool) -> Any:
+    return roots[min(index, (int32(len(roots)) - 1) & 0x7FFFFFFF) if ragged else index]
 
 
 def gemm(
     a: Any,
     b: Any,
     out: Any,
-    a_rows: Rows,
-    b_rows: Rows,
+    roots: tuple[Any, Any],
     problem: Problem,
     left_out: Any,
     alpha: Any,
@@ -59,63 +66,73 @@ def gemm(
     b_scale: Any,
     extras: tuple[Any, ...],
     function: nat.Constant,
-    swapped: nat.Constant,
-    sharers: nat.Constant,
+    form: nat.Constant,
 ) -> None:
-    """The maps are (2 * batch, rows, K), with each high half before its low one. `left_out` gets each tile's flag.
+    """The maps are (2 * batch, rows, K), with each high half before its low one.
 
-    The `sharers` blocks of a cluster lie above each other and share B.
+    `roots` has, as (batch, rows), the square root of what each row of A and of B.T was divided by. `left_out` is None,
+    or has a flag for each tile, which the tiles of a cluster must share.
     """
-    band, steps, parts, widest_gaps, a_batched, b_batched = problem
+    (band, steps, parts, a_batched, b_batched), sharers = problem, form.sharers
     a_tile, b_tile = tiles.layout((TILE, DEPTH), a.dtype, 128), tiles.layout((DEPTH, TILE), b.dtype, 128, "F")
     ring = pipeline.ring(3, a_tile, a_tile, b_tile, b_tile, consumers=2, cluster=sharers)
-    work = schedules.Banded(out.shape[1], out.shape[2], (TILE, TILE), out.shape[0], band, (sharers, 1, 1), sharers > 1)
+    work = schedules.Banded(out.shape[1], out.shape[2], (TILE, TILE), out.shape[0], band, (sharers, 1, 1), True)
     role = warpgroup.specialize(2, 40)
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()
 
     if role.producer:
-        if warpgroup.warp() == 8:
+        if warpgroup.elect():
             for tile in work:
                 index, top, left = tile.origin
-                i, j = index // parts * a_batched, index // parts * b_batched
-                is_left_out = (
-                    widest(a_rows.gaps[i], top, sharers * TILE) + widest(b_rows.gaps[j], left, TILE) > widest_gaps
-                )
-                if warpgroup.elect_in_warp():
-                    if top < out.shape[1]:
-                        left_out[index, top // TILE, left // TILE] = is_left_out
-                    for step in dynamic_range(0 if is_left_out else steps):
-                        k = (index % parts * steps + step) * DEPTH
-                        ring.load(
-                            (a, (2 * i, top, k)),
-                            (a, (2 * i + 1, top, k)),
-                            (b, (2 * j, k, left)),
-                            (b, (2 * j + 1, k, left)),
-                            multicast=(False, False, sharers > 1, sharers > 1),
-                        )
-                cuda.syncwarp()
-            if sharers > 1 and warpgroup.elect_in_warp():
+                batch, part = divmod(index, parts)
+                i, j = 2 * batch * a_batched, 2 * batch * b_batched
+                for step in dynamic_range(0 if is_flagged(left_out, batch, top, left) else steps):
+                    k = (part * steps + step) * DEPTH
+                    ring.load(
+                        (a, (i, top, k)),
+                        (a, (i + 1, top, k)),
+                        (b, (j, k, left)),
+                        (b, (j + 1, k, left)),
+                        multicast=(False, False, True, True),
+                    )
+            if sharers > 1:
                 ring.drain()  # the other blocks still signal this one's barriers
         return
 
     total, part, below = wgmma.accumulator(64, TILE), wgmma.accumulator(64, TILE), 64 * role.index
-    finish = epilogue.prepare(function, extras, alpha, a_scale, b_scale, out.shape[1:], swapped)
+    finish = epilogue.prepare(
+        function, extras, alpha, a_scale, b_scale, out.shape[1:] if form.ragged else None, form.swapped
+    )
+    # With a short K, one consumer gets two steps ahead, so that it reduces while the other multiplies.
+    order, lead = pipeline.ping_pong(role, form.reduce is not None), min(steps, 2) if steps <= 4 else 1
     for tile in work:
         index, top, left = tile.origin
-        i, j = index // parts * a_batched, index // parts * b_batched
-        if widest(a_rows.gaps[i], top, sharers * TILE) + widest(b_rows.gaps[j], left, TILE) > widest_gaps:
+        batch, origin = index // parts, (top + below, left)
+        if is_flagged(left_out, batch, top, left):
             continue
+        # The masks show the compiler that no index is negative.
+        rows, columns = (
+            fragments.row_indices(64, origin[0] & 0x7FFFFFC0),
+            fragments.column_indices(TILE, left & 0x7FFFFF80),
+        )
+        down = fragments.apply(root_of, rows, args=(roots[0][batch * a_batched], form.ragged))
+        across = fragments.apply(root_of, columns, args=(roots[1][batch * b_batched], form.ragged))
         total.assign(0)
-        for _ in dynamic_range(steps):
+        order.wait()
+        for step in dynamic_range(steps):
             a_high, a_low, b_high, b_low = ring.wait().tiles
             # The tensor cores truncate as they add. So the small terms come first, and steps are added outside them.
             wgmma.mma(part, a_low.rows(below, 64), b_high, accumulate=False, commit=False)
             wgmma.mma(part, a_high.rows(below, 64), b_low, commit=False)
             wgmma.mma(part, a_high.rows(below, 64), b_high)
+            if step == lead - 1:
+                order.pass_on()
             ring.release_behind(0)
             total += part
-        down = fragments.load(a_rows.exponents[i], (64, 1), (top + below,))
-        across = fragments.load(b_rows.exponents[j], (1, TILE), (left,))
-        origin = top + below, left
-        finish.apply(fragments.apply(scaled, total, down, across), origin).store(out[index], origin)
+        root = down * across  # its square might leave float32's range where the result does not
+        result = finish.apply(total * root * root, origin)
+        if form.reduce is None:
+            result.store(out[index], origin)
+        else:
+            reductions.put(out, (index, *origin), result, form.reduce)

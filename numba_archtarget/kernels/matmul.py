@@ -1,14 +1,14 @@
 """`matmul`, which plans its launches once for each layout of its arguments."""
 
-import os
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numba_archtarget as nat
 
-from . import gemm_arguments, gemm_plan, operands
+from . import gemm_arguments, gemm_plan, operands, reduction_plan
 from .operands import ALIGNMENT
-from .planning import Planning, Run, at
+from .planning import Planning, Run, at, forced_capability
+from .reduction import Reduction
 
 _LAYOUTS_KEPT = 1024
 _NO_SCALES: tuple[Any, ...] = None, None, None
@@ -44,11 +44,15 @@ def matmul(
     config: Any = None,
     precision: str | None = None,
     workspace: Any = None,
+    reduce: Any = None,
+    axis: int = -1,
+    identity: float | None = None,
 ) -> Any:
     """Returns `a @ b` for any shapes and strides that `numpy.matmul` takes.
 
     The operands are floats of 8 to 64 bits, complex numbers or 8-bit integers. float32 and complex64 keep float32's
-    accuracy. `precision="tf32"` trades it for speed, and `precision="float64"` sums exact products in float64.
+    accuracy. `precision="float16x3"` and `"tf32"` trade it for speed, and `"float64"` sums exact products in float64.
+    With `precision="int8"`, large float64 products are made of int8 products, with float64's accuracy.
 
     `scale_a` and `scale_b` are numbers, or float32 arrays with one element, or with one for each row of `a` or column
     of `b`. fp8 partial sums are promoted to a float32 accumulator after every 128 terms, unless `fast_accumulation`
@@ -56,26 +60,31 @@ def matmul(
 
     The device function `epilogue(x, row, column, *epilogue_args)` maps each scaled sum to what is stored.
 
+    With `reduce`, that matrix is never stored, and the result is its reduction along `axis`, which is -1 or -2. It is
+    "sum", "max", "min", "logsumexp", "argmax" or "argmin", or an associative device function with its `identity`.
+
     A call that needs a workspace allocates it from `a`'s library, unless `workspace` is an array of at least
     `matmul_workspace_bytes` that nothing else uses until the call's work has ended.
     """
     (a, a_address, a_layout), (b, b_address, b_layout) = _peek(a, stream), _peek(b, stream)
     is_scaled = scale_a is not None or scale_b is not None
     is_finished, is_padded = is_scaled or epilogue is not None, False
+    reduction = None if reduce is None and axis == -1 and identity is None else Reduction.of(reduce, axis, identity)
     if out is None:
-        key = a_layout, b_layout, out_dtype, is_finished, precision
+        key = a_layout, b_layout, out_dtype, is_finished, precision, reduction
         shape, dtype, is_padded = _results.get(key) or _remember(_results, key, _result(a, b, *key[2:]))
         out = operands.empty(a, shape, dtype, stream, is_padded)
     c, c_address, c_layout = _peek(out, stream)
-    scales, scales_rows = _NO_SCALES, False
+    scales, scales_rows, scales_columns = _NO_SCALES, False, False
     if is_scaled:
         scales = gemm_arguments.scales(scale_a, scale_b, a, b, stream)
-        scales_rows = scales[1] is not None and scales[1].ndim > 0
+        scales_rows, scales_columns = (each is not None and each.ndim > 0 for each in scales[1:])
     if epilogue is not None or epilogue_args:
         gemm_arguments.check_epilogue(epilogue, epilogue_args)
-    options = out_dtype, is_finished, precision, fast_accumulation, epilogue is not None, scales_rows, is_padded, config
+    finishing = epilogue is not None, scales_rows, scales_columns
+    options = out_dtype, is_finished, precision, fast_accumulation, *finishing, is_padded, config, reduction
     misalignments = a_address % ALIGNMENT, b_address % ALIGNMENT, c_address % ALIGNMENT
-    plan_key = a_layout, b_layout, c_layout, misalignments, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
+    plan_key = a_layout, b_layout, c_layout, misalignments, options, forced_capability()
     plan = _plans.get(plan_key)
     if plan is None or plan.device is not nat.current_device():
         plan = _remember(
@@ -97,7 +106,7 @@ def matmul(
 
 
 def matmul_workspace_bytes(a: Any, b: Any, out: Any = None, **options: Any) -> int:
-    """Returns the bytes of workspace that `matmul` needs with these arguments. It launches and compiles nothing."""
+    """Returns the bytes of workspace that `matmul` needs with these arguments. It launches nothing."""
     return matmul(a, b, out, workspace=_MEASURE, **options)
 
 
@@ -123,11 +132,14 @@ def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
     return value
 
 
-def _result(a: Any, b: Any, out_dtype: Any, is_finished: bool, precision: Any) -> tuple[tuple[int, ...], str, bool]:
+def _result(
+    a: Any, b: Any, out_dtype: Any, is_finished: bool, precision: Any, reduction: Reduction | None
+) -> tuple[tuple[int, ...], str, bool]:
     """The shape and the type of a new result, and whether its rows are padded, which only TMA's stores need."""
-    shape, dtype = gemm_arguments.result(a, b, out_dtype, is_finished)
+    shape, dtype = gemm_arguments.result(a, b, out_dtype, is_finished, reduction)
     held = nat.ArrayView.of(a).dtype
-    return shape, dtype, shape != () and not gemm_arguments.is_wide(held, gemm_arguments.precision(precision, held))
+    is_wide = gemm_arguments.is_wide(held, gemm_arguments.precision(precision, held))
+    return shape, dtype, shape != () and not is_wide and not reduction
 
 
 def _plan(
@@ -139,12 +151,13 @@ def _plan(
     precision: Any,
     *rest: Any,
 ) -> _Plan:
-    gemm_arguments.check(a, b, out, out_dtype, is_finished)
-    options = gemm_plan.Options(gemm_arguments.precision(precision, a.dtype), *rest)
+    options = gemm_plan.Options(None, *rest)
+    gemm_arguments.check(a, b, out, out_dtype, is_finished, options.reduction)
+    options = options._replace(precision=gemm_arguments.precision(precision, a.dtype))
     if 0 in out.shape:
         return _Plan(None, (0,) * 6, 0, lambda *arguments: None)
     planning = Planning(nat.current_device())
     operands.require_on(planning.device, a=a, b=b, out=out)
-    spans = tuple(operands.reach(array, side) for array in (a, b, out) for side in (-1, 1))
-    run = gemm_plan.plan(a, b, out, options, planning)
+    spans = *operands.reach(a), *operands.reach(b), *operands.reach(out)
+    run = (reduction_plan if options.reduction else gemm_plan).plan(a, b, out, options, planning)
     return _Plan(planning.device, spans, planning.workspace_bytes, run)

@@ -54,9 +54,10 @@ def _itemsize(dtype: str) -> int:
 
 def has_rows(array: nat.ArrayView, alignment: int = ALIGNMENT) -> bool:
     """Whether TMA, or what needs only this `alignment`, can read the array with its axes in this order."""
-    *outer, (width, step) = zip(array.shape, array.strides, strict=True)
-    is_aligned = all(length == 1 or (stride >= 0 and stride % alignment == 0) for length, stride in outer)
-    return is_aligned and (width == 1 or step == array.itemsize) and array.address % alignment == 0
+    for length, stride in zip(array.shape[:-1], array.strides, strict=False):
+        if length != 1 and (stride < 0 or stride % alignment):
+            return False
+    return (array.shape[-1] == 1 or array.strides[-1] == array.itemsize) and array.address % alignment == 0
 
 
 def require_rows(**arrays: nat.ArrayView) -> None:
@@ -152,16 +153,21 @@ def _is_distinct(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
 
 def overlap(first: nat.ArrayView, second: nat.ArrayView) -> bool:
     """Whether two arrays share an element. Different columns of one matrix do not."""
-    low, high = sorted((first, second), key=lambda array: array.address)
-    if 0 in low.shape + high.shape or high.address - low.address >= reach(low, 1) + reach(high, -1):
+    low, high = (first, second) if first.address <= second.address else (second, first)
+    if 0 in low.shape + high.shape or high.address - low.address >= reach(low)[1] + reach(high)[0]:
         return False
     return np.shares_memory(_stand_in(first), _stand_in(second))
 
 
-def reach(array: nat.ArrayView, direction: int) -> int:
-    """How many bytes of the array lie from its address on, or before it."""
-    steps = [(n - 1) * stride * direction for n, stride in zip(array.shape, array.strides, strict=True)]
-    return sum(step for step in steps if step > 0) + array.itemsize * (direction > 0)
+def reach(array: nat.ArrayView) -> tuple[int, int]:
+    """How many bytes of the array lie before its address, and how many from there on."""
+    before, after = 0, array.itemsize
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        if (step := (length - 1) * stride) < 0:
+            before -= step
+        else:
+            after += step
+    return before, after
 
 
 def _stand_in(array: nat.ArrayView) -> np.ndarray:

@@ -2,11 +2,13 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numba_archtarget as nat
 
+from .capacity import Capacity, capacity_of
 from .operands import rounded_up
 
 WORKSPACE_ALIGNMENT = 256
@@ -17,6 +19,16 @@ Run = Callable[..., None]
 UNFINISHED: tuple[Any, ...] = None, None, None, (), None
 
 
+def forced_capability() -> tuple[str | None, ...]:
+    """With the GPU, it decides the target of a kernel that names none."""
+    return os.environ.get("NUMBA_CUDA_FORCE_CC"), os.environ.get("NUMBA_FORCE_CUDA_CC")
+
+
+@functools.cache
+def _has(feature: str, *deciding: Any) -> bool:
+    return nat.has(feature)
+
+
 class Planning:
     """One GEMM's planning. Its planners reserve parts of one workspace here, and ask here for their launches."""
 
@@ -24,7 +36,11 @@ class Planning:
         self.device, self.workspace_bytes = device, 0
 
     def has(self, feature: str) -> bool:
-        return nat.has(feature)
+        return _has(feature, self.device, forced_capability())
+
+    @property
+    def capacity(self) -> Capacity:
+        return capacity_of(self.device)
 
     def reserve(self, shape: Sequence[int], element: Any, pitch: int = 0, stream_of: Any = None) -> nat.ArrayView:
         """An array in the workspace, whose `address` is its offset there. `pitch` is the stride of padded rows.
@@ -42,6 +58,13 @@ class Planning:
         configure = functools.partial(kernel.configure, blocks, threads, dependent=dependent)
         on_current_stream = configure()
         return lambda stream: on_current_stream if stream is None else configure(stream)
+
+
+def with_operands_swapped(run: Run) -> Run:
+    def swapped(workspace: Any, a: int, b: int, c: int, stream: Any, alpha: Any, *rest: Any) -> None:
+        run(workspace, b, a, c, stream, alpha, rest[1], rest[0], *rest[2:])
+
+    return swapped
 
 
 def at(layout: nat.ArrayView, address: int) -> nat.ArrayView:

@@ -16,16 +16,20 @@ from tqdm import tqdm
 
 import numba_archtarget as nat
 
-from . import cost_model, dmma_plan, gemm_arguments, gemm_plan, halves_plan
+from . import dmma_plan, gemm_arguments, gemm_plan, halves_plan, residue_plan
+from .candidates import Kind, candidates
+from .capacity import H100, Capacity, probe
 from .gemm_layout import flipped
 from .operands import ALIGNMENT, OperandError, element_of, rounded_up
 from .planning import UNFINISHED, Planning
+from .sum_parts import IN_FLIGHT
 
 LAYOUTS = ("nn", "nt", "tn", "tt")
 _TARGET = "sm_90a"
-_HOPPER = SimpleNamespace(sm_count=132, max_shared_bytes=227 * 1024)  # the SMs change no kernel's code
+_HOPPER = SimpleNamespace(sm_count=H100.sm_count, max_shared_bytes=H100.shared_bytes)  # the SMs change no kernel's code
 # Batches, M, N and K, which between them give the arrays each of Numba's layouts, and need each kind of copy.
-_SIZES = [(batch, *sizes) for batch in (1, 3) for sizes in itertools.product((64, 67, 2051), repeat=3)]
+_SIZES = [(batch, *sizes) for batch in (1, 3) for sizes in [*itertools.product((64, 67, 2051), repeat=3), (68,) * 3]]
+_PARTS = 1, 2, IN_FLIGHT + 1  # of K: none, and one for each kernel that adds them up
 _Build = tuple[Any, tuple[Any, ...]]  # a kernel and its argument types
 
 
@@ -101,7 +105,7 @@ def builds(dtypes: Sequence[str], layouts: Sequence[str], out_dtype: Any, precis
             arrays = recording.arrays(sizes, dtype, layout, out_dtype, is_padded=not is_wide)
             if is_wide:
                 tilings = _wide_tilings(dtype, options)
-            elif sizes[1:] in ((64,) * 3, (67,) * 3):
+            elif sizes[1:] in ((64,) * 3, (67,) * 3, (68,) * 3):
                 tilings = _wgmma_tilings(*arrays, layout)
             else:  # wgmma's kernels take no arrays, so further sizes add only copies
                 tilings = iter([(None, 1)])
@@ -118,13 +122,19 @@ def _listed(given: Any) -> list[Any]:
 
 def _wide_tilings(dtype: str, options: gemm_plan.Options) -> Iterator[tuple[Any, int]]:
     may_split = gemm_arguments.may_split(dtype, options.precision)
-    return itertools.product([*dmma_plan.CONFIGS, *halves_plan.CONFIGS * may_split], (1, 2))
+    yield from itertools.product([*dmma_plan.CONFIGS, *halves_plan.CONFIGS * may_split], _PARTS)
+    if options.precision == "int8":
+        yield residue_plan.Config(), 1
 
 
 def _wgmma_tilings(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, layout: str) -> Iterator[tuple[Any, int]]:
-    b_k_major, promote = layout[1] == "t" or a.itemsize != 2, a.dtype in gemm_arguments.FP8
-    problem = cost_model.Problem(0, 0, 0, 0, a.itemsize, out.itemsize, b_k_major, promote=promote)
-    return ((each.config, 1 + each.is_parted) for each in cost_model.candidates(problem, _HOPPER.max_shared_bytes))
+    a_k_major, b_k_major = (letter == along_k or a.itemsize != 2 for letter, along_k in zip(layout, "nt", strict=True))
+    kind = Kind(a.itemsize, out.itemsize, a_k_major, b_k_major, promote=a.dtype in gemm_arguments.FP8)
+    return (
+        (config, parts)
+        for config, is_parted in candidates(kind, H100.shared_bytes)
+        for parts in (_PARTS[1:] if is_parted else [1])
+    )
 
 
 class Recording(Planning):
@@ -133,6 +143,11 @@ class Recording(Planning):
     def __init__(self) -> None:
         super().__init__(_HOPPER)
         self.builds: dict[_Build, None] = {}
+
+    @property
+    def capacity(self) -> Capacity:
+        self.builds[probe, ()] = None
+        return H100
 
     def has(self, feature: str) -> bool:
         return True

@@ -1,6 +1,6 @@
 """Splits a float32 or complex64 operand into two float16 matrices, for `halves_matmul.py`.
 
-Each row is scaled by a power of two into float16's range. Its high half then holds the first 11 bits of each element,
+Each row is scaled by a power of four into float16's range. Its high half then holds the first 11 bits of each element,
 and its low half the next 11 or more. A row's gap says how far it is from being evenly filled with large elements.
 
 An operand is (batch, rows, K) with any strides, and holds the bits of its elements as uint32 or uint64. A block takes
@@ -20,7 +20,7 @@ from numba_archtarget.device import formats, fragments, griddepcontrol
 from numba_archtarget.device.loops import dynamic_range
 
 THREADS, ROWS, SLAB, CHUNKS = 256, 64, 64, 32  # a span is a multiple of SLAB
-HIGHEST_EXPONENT = 15  # scaled elements stay below 2**15
+HIGHEST_ROOT = 7  # scaled elements stay below 2 * 4**7
 FULL = 1 / 8  # of its row's largest element, from which an element leaves no gap
 
 
@@ -51,26 +51,33 @@ def power_of_two(exponent: Any) -> Any:
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
-def locate(source: Any, chunks: int, span: int) -> tuple[Any, ...]:
-    """This block's batch, first row and chunk, and its range of K."""
-    group, chunk = divmod(cuda.blockIdx.x, chunks)
+def locate(source: Any, block: int, chunks: int, span: int) -> tuple[Any, ...]:
+    """A block's batch, first row and chunk, and its range of K."""
+    group, chunk = divmod(block, chunks)
     batch, group = divmod(group, int32((source.shape[1] + ROWS - 1) // ROWS))
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()
     return batch, group * ROWS, chunk, chunk * span, min((chunk + 1) * span, int32(source.shape[2]))
 
 
-@nat.jit(threads=THREADS, default_bits=32, cache=True)
-def measure(source: Any, peaks: Any, gaps: Any, span: int) -> None:
-    """Finds each row's largest magnitude in each chunk, and clears its gap. `peaks` is (batch, rows, chunks)."""
-    batch, top, chunk, start, stop = locate(source, int32(peaks.shape[2]), span)
+@nat.jit(device=True, forceinline=True, default_bits=32)
+def largest(matrix: Any, top: int, start: int, stop: int) -> Any:
+    """The largest magnitude of each of a block's rows, within a range of K."""
     layout = fragments.striped_layout(THREADS, 8, across=4)  # whole sectors, whichever way the operand is stored
     peak = fragments.full((ROWS, 1), 0, int32, layout=layout)
     for left in dynamic_range(start, stop, SLAB):
-        bits = fragments.load(source[batch], (ROWS, SLAB), (top, left), layout=layout)
-        for part in static_range(source.dtype.bitwidth // 32):
+        bits = fragments.load(matrix, (ROWS, SLAB), (top, left), layout=layout)
+        for part in static_range(matrix.dtype.bitwidth // 32):
             sizes = fragments.apply(magnitude, fragments.apply(real_part, bits, part))
             peak = np.maximum(peak, sizes.max(axis=1, keepdims=True))
+    return peak
+
+
+@nat.jit(threads=THREADS, default_bits=32, cache=True)
+def measure(source: Any, peaks: Any, gaps: Any, span: int) -> None:
+    """Finds each row's largest magnitude in each chunk, and clears its gap. `peaks` is (batch, rows, chunks)."""
+    batch, top, chunk, start, stop = locate(source, cuda.blockIdx.x, int32(peaks.shape[2]), span)
+    peak = largest(source[batch], top, start, stop)
     peak.store(peaks[batch], (top, chunk))
     if chunk == 0:
         for copy in range(gaps.shape[2]):
@@ -78,27 +85,30 @@ def measure(source: Any, peaks: Any, gaps: Any, span: int) -> None:
 
 
 @nat.jit(threads=THREADS, default_bits=32, cache=True)
-def split(source: Any, peaks: Any, gaps: Any, exponents: Any, halves: Any, span: int, copies: nat.Constant) -> None:
-    """`gaps` and `exponents` are (batch, rows, copies), and `halves` is (batch, 2, rows, copies, reals, padded K).
+def split(source: Any, peaks: Any, gaps: Any, roots: Any, halves: Any, span: int, copies: nat.Constant) -> None:
+    """`gaps` and `roots` are (batch, rows, copies), and `halves` is (batch, 2, rows, copies, reals, padded K).
+
+    A row is divided by the square of its root. With one chunk, `measure` need not run first.
 
     A complex row becomes [real, imaginary]. With two `copies`, as for B.T, it becomes [real, -imaginary] and
     [imaginary, real]. The product of these real matrices is the complex product, as it lies in memory.
     """
-    batch, top, chunk, start, stop = locate(source, int32(peaks.shape[2]), span)
+    # Backwards, since L2 still holds what `measure` read last.
+    block, chunks = cuda.gridDim.x - 1 - cuda.blockIdx.x, int32(peaks.shape[2])
+    batch, top, chunk, start, stop = locate(source, block, chunks, span)
     layout = fragments.striped_layout(THREADS, 8, across=4)
-    peak = fragments.load(peaks[batch], (ROWS, CHUNKS), (top, 0), layout=layout).max(axis=1, keepdims=True)
+    if chunks == 1:
+        peak = largest(source[batch], top, start, stop)
+    else:
+        peak = fragments.load(peaks[batch], (ROWS, CHUNKS), (top, 0), layout=layout).max(axis=1, keepdims=True)
     peak = fragments.apply(as_float, peak)
-    exponent = fragments.apply(exponent_of, peak) - HIGHEST_EXPONENT
-    # No one float32 scales the smallest rows far enough.
-    first, second = (
-        fragments.apply(power_of_two, -(exponent // 2)),
-        fragments.apply(power_of_two, exponent // 2 - exponent),
-    )
-    weight, gap = 1 / (peak * first * second * FULL), np.zeros_like(peak)
+    exponent = fragments.apply(exponent_of, peak) // 2 - HIGHEST_ROOT
+    factor = fragments.apply(power_of_two, -exponent)  # no one float32 scales the smallest rows far enough
+    weight, gap = 1 / (peak * factor * factor * FULL), np.zeros_like(peak)
     for left in dynamic_range(start, stop, SLAB):
         bits = fragments.load(source[batch], (ROWS, SLAB), (top, left), layout=layout)
         for part in static_range(source.dtype.bitwidth // 32):
-            scaled = fragments.apply(real_part, bits, part) * first * second
+            scaled = fragments.apply(real_part, bits, part) * factor * factor
             # A row of zeros, whose products are exact, gives NaN here and so has no gap.
             gap = gap + np.fmax(1 - abs(scaled) * weight, 0).sum(axis=1, keepdims=True)
             for copy in static_range(copies):
@@ -109,6 +119,9 @@ def split(source: Any, peaks: Any, gaps: Any, exponents: Any, halves: Any, span:
     # Integers, because their sum does not depend on the order of the blocks.
     gap = np.where(np.isfinite(peak), np.ceil(gap).astype(int32), 2 * (stop - start + SLAB))
     for copy in static_range(copies):
-        fragments.atomic_add(gaps[batch, :, copy], fragments.row_indices(ROWS, top, layout=layout), gap)
+        if chunks == 1:
+            gap.store(gaps[batch], (top, copy))
+        else:
+            fragments.atomic_add(gaps[batch, :, copy], fragments.row_indices(ROWS, top, layout=layout), gap)
         if chunk == 0:
-            exponent.store(exponents[batch], (top, copy))
+            fragments.apply(power_of_two, exponent).store(roots[batch], (top, copy))

@@ -25,16 +25,25 @@ class Staged(NamedTuple):
     copy: Callable[[nat.ArrayView, int, Any], None]  # of the workspace, the address of the array, and the stream
 
 
-def stage_input(array: nat.ArrayView, by_rows: bool | None, planning: Planning) -> Staged | None:
-    """None if TMA reads the array in place. `by_rows` asks for one orientation."""
-    if 0 in array.shape or (by_rows is not False and operands.has_rows(array)):
+def stage_input(
+    array: nat.ArrayView,
+    by_rows: bool | None,
+    planning: Planning,
+    alignment: int = operands.ALIGNMENT,
+    wanted: nat.ArrayView | None = None,
+) -> Staged | None:
+    """None if a kernel that needs this alignment reads the array in place. `by_rows` asks for one orientation.
+
+    With flags in the workspace as `wanted`, the copy is made only if one of them is set.
+    """
+    if 0 in array.shape or (by_rows is not False and operands.has_rows(array, alignment)):
         return None
-    if by_rows is not True and operands.has_rows(flipped(array)):
+    if by_rows is not True and operands.has_rows(flipped(array), alignment):
         return None
     batch = (length if stride else 1 for length, stride in zip(array.shape[:-2], array.strides, strict=False))
     distinct = array.with_layout((*batch, *array.shape[-2:]), array.strides)
     view = _stand_in(distinct, _is_by_rows(array) if by_rows is None else by_rows, planning)
-    return Staged(view, _plan_copy(distinct, view, planning, inwards=True))
+    return Staged(view, _plan_copy(distinct, view, planning, inwards=True, wanted=wanted))
 
 
 def stage_output(array: nat.ArrayView, alignment: int, may_overrun: bool, planning: Planning) -> Staged | None:
@@ -81,7 +90,7 @@ def _stand_in(array: nat.ArrayView, by_rows: bool, planning: Planning) -> nat.Ar
 
 
 def _plan_copy(
-    source: nat.ArrayView, target: nat.ArrayView, planning: Planning, inwards: bool
+    source: nat.ArrayView, target: nat.ArrayView, planning: Planning, inwards: bool, wanted: nat.ArrayView | None = None
 ) -> Callable[[nat.ArrayView, int, Any], None]:
     """`inwards` if the target is the one in the workspace."""
     if not _is_by_rows(target):
@@ -93,14 +102,18 @@ def _plan_copy(
     parts = [(read + part, written + part) for read, written in offsets for part in range(0, source.itemsize, unit)]
     turns, (batch, m, n) = not _is_by_rows(source), layouts[0].shape
     rows, columns = shape = (64, 64) if turns or n < 2048 else (8, 512)  # fewer sectors are split between blocks
-    launcher = planning.launcher(copy, batch * -(-m // rows) * -(-n // columns), THREADS, dependent=False)
+    blocks = batch * -(-m // rows) * -(-n // columns)
+    if wanted:  # few blocks, which end sooner when no flag is set
+        blocks, wanted = min(blocks, 4 * planning.device.sm_count), wanted.with_layout((math.prod(wanted.shape),), (1,))
+    launcher = planning.launcher(copy, blocks, THREADS, dependent=wanted is not None)
     outside, inside = (_as_bits(view, unit) for view in layouts[:: 1 if inwards else -1])
 
     def launch(workspace: nat.ArrayView, address: int, stream: Any) -> None:
         start, views = launcher(stream), (at(outside, address), within(workspace, inside))
         reading, writing = views if inwards else views[::-1]
+        rest = wanted and within(workspace, wanted), shape, turns
         for read, written in parts:
-            start(at(reading, reading.address + read), at(writing, writing.address + written), shape, turns)
+            start(at(reading, reading.address + read), at(writing, writing.address + written), *rest)
 
     return launch
 

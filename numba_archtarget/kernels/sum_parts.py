@@ -2,14 +2,18 @@
 
 from typing import Any
 
+from numba import int32
+
 import numba_archtarget as nat
-from numba_archtarget.device import epilogue, fragments, griddepcontrol, schedules
+from numba_archtarget import static_range
+from numba_archtarget.device import epilogue, fragments, griddepcontrol, memory, registers, schedules, warpgroup
 from numba_archtarget.device.loops import dynamic_range
 
-THREADS, TILE = 128, (4, 32)
+WARPS, VECTOR_BYTES = 4, 16
+IN_FLIGHT = 12  # loads of one thread, which all start before the first is added
 
 
-@nat.jit(threads=THREADS, default_bits=32, cache=True)
+@nat.jit(threads=32 * WARPS, default_bits=32, cache=True)
 def add_up(
     parts: Any,
     out: Any,
@@ -20,14 +24,30 @@ def add_up(
     function: nat.Constant,
     seen_as: nat.Constant,
     swapped: nat.Constant,
+    spread: nat.Constant,
 ) -> None:
-    """`parts` is (batch, part, M, N), and `out` is (batch, M, N). `function` gets the sums as the type `seen_as`."""
-    batch, top, left = schedules.Banded(out.shape[1], out.shape[2], TILE, band=1).origin
-    layout = fragments.striped_layout(THREADS, 1, across=TILE[1])
-    total = fragments.full(TILE, 0, parts.dtype, layout=layout)
+    """`parts` is (batch, part, M, N) with rows padded to whole vectors, and `out` is (batch, M, N).
+
+    Each warp takes a row, or with `spread`, some parts of the block's one row. `function` gets the type `seen_as`.
+    """
+    vector, count, warp = 8 * VECTOR_BYTES // parts.dtype.bitwidth, int32(parts.shape[1]), warpgroup.warp()
+    shape, stride = (1 if spread else WARPS, 32 * vector), WARPS if spread else 1
+    batch, top, left = schedules.Banded(out.shape[1], out.shape[2], shape, band=1).origin
+    row, column = top if spread else top + warp, left + vector * warpgroup.lane()
+    sums, loaded = registers.array((1, vector), parts.dtype), registers.array((IN_FLIGHT, vector), parts.dtype)
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()
-    for part in dynamic_range(parts.shape[1], unroll=16):
-        total = total + fragments.load(parts[batch, part], TILE, (top, left), layout=layout)
+    if row < out.shape[1] and column < out.shape[2]:
+        for first in dynamic_range(warp if spread else 0, count, IN_FLIGHT * stride):
+            loaded.fill(0)
+            for i in static_range(IN_FLIGHT):
+                if first + i * stride < count:
+                    loaded[i] = memory.load(parts, (batch, first + i * stride, row, column))
+            for i in static_range(IN_FLIGHT):
+                for j in static_range(vector):
+                    sums[0, j] += loaded[i, j]
+    layout = fragments.striped_layout(32 * WARPS, vector, across=32)
+    by_warp = fragments.from_registers(sums[0], (WARPS, 32 * vector), parts.dtype, layout=layout)
+    total = by_warp.sum(axis=0, keepdims=True) if spread else by_warp
     finish = epilogue.prepare(function, extras, alpha, a_scale, b_scale, out.shape[1:], swapped)
     finish.apply(total if function is None else total.astype(seen_as), (top, left)).store(out[batch], (top, left))

@@ -15,6 +15,7 @@ from numba_archtarget.device import (
     griddepcontrol,
     mbarrier,
     pipeline,
+    reductions,
     schedules,
     tiles,
     tma,
@@ -48,6 +49,7 @@ class Form(NamedTuple):
     swapped: bool = False  # the kernel computes the transpose of what the epilogue was written for
     integers: bool = False  # the operands are int8 or uint8
     parted: bool = False  # blocks take parts of K, whose results `sum_parts.py` adds up
+    reduce: Any = None  # the `op` of `reductions.put`, and then `c` is its `Partials`
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
@@ -84,9 +86,13 @@ def gemm(
     sum_type = int32 if form.integers else float32
     # However the operands are stored, a stage shows them as (M, K) and (K, N).
     a_tile = tiles.layout((rows, depth), a.dtype, 128, "C" if form.a_k_major else "F")
-    b_tile = tiles.layout((depth, columns), b.dtype, 128, "F" if form.b_k_major else "C")
+    b_tile = tiles.layout(
+        (depth, config.columns if form.b_k_major else -(-columns // 64) * 64),
+        b.dtype,
+        128,
+        "F" if form.b_k_major else "C",
+    )
     ring = pipeline.ring(config.stages, a_tile, b_tile, consumers=config.team, cluster=config.sharers, sync=splits == 1)
-    staging = tiles.allocate((config.consumers, 64, config.slots * c.box[2]), c.dtype, c.swizzle or 16)
     if splits > 1:
         inbox = tiles.allocate((splits - 1, config.consumer_rows, columns), sum_type, 32)
         arrived = mbarrier.allocate(cluster=True)
@@ -98,7 +104,8 @@ def gemm(
         if warpgroup.elect():
             tma.prefetch_map(a)
             tma.prefetch_map(b)
-            tma.prefetch_map(c)
+            if form.reduce is None:
+                tma.prefetch_map(c)
             for tile in work:
                 batch, top, left = tile.origin
                 if form.parted:
@@ -118,7 +125,9 @@ def gemm(
         work = work._replace(turn=role.index, turns=2)
         ring.skip(role.index * steps)  # here and below, the stages of the other consumer's tile
     acc = wgmma.accumulator(config.consumer_rows, columns, sum_type)
-    output = epilogue.output(c, acc, staging[role.index], config.defers)
+    if form.reduce is None:
+        staging = tiles.allocate(config.staging, c.dtype, c.swizzle or 16)
+        output = epilogue.output(c, acc.T if config.transposed else acc, staging[role.index], config.defers)
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()  # only now, or the next kernel could overlap the previous one
     finish = epilogue.prepare(function, extras, alpha, a_scale, b_scale, (m, n) if form.ragged else None, form.swapped)
@@ -126,15 +135,16 @@ def gemm(
         order.wait()
         if form.promote:
             acc.assign(0)
-        for step in output.steps(steps):
+        for step in output.steps(steps) if form.reduce is None else dynamic_range(steps):
             a_part, b_part = ring.wait().tiles
+            left_part, right_part = a_part.rows(below, len(acc)), b_part.columns(0, columns)
             if form.promote:  # the tensor cores sum fp8 with few bits, so each step's sum is added outside them
                 part = wgmma.accumulator(config.consumer_rows, columns)
-                wgmma.mma(part, a_part.rows(below, len(acc)), b_part, accumulate=False)
+                wgmma.mma(part, left_part, right_part, accumulate=False)
                 ring.release_behind(0)
                 acc += part
             else:
-                wgmma.mma(acc, a_part.rows(below, len(acc)), b_part, accumulate=step > 0)
+                wgmma.mma(acc, left_part, right_part, accumulate=step > 0)
                 ring.release_behind(1)
         order.pass_on()
         batch, top, left = tile.origin  # its divisions hide behind the last MMA
@@ -142,7 +152,14 @@ def gemm(
         if config.turns:
             ring.skip(steps)
         if splits == 1 or reduce_split_k(acc, inbox, arrived, role.index, splits):
-            output.put((batch, top + below, left), finish.apply(acc, (top + below, left)))
+            result = finish.apply(acc, (top + below, left))
+            if form.reduce is not None:
+                reductions.put(c, (batch, top + below, left), result, form.reduce)
+            elif config.transposed:
+                output.put((batch, left, top + below), result.T)
+            else:
+                output.put((batch, top + below, left), result)
         if splits > 1:
             break  # such a cluster has one tile, and the compiler gains from knowing it
-    output.finish()
+    if form.reduce is None:
+        output.finish()

@@ -9,10 +9,11 @@ import numba_archtarget as nat
 
 from . import cost_model, split_k
 from .gemm_arguments import BYTES
-from .gemm_layout import GemmLayout, tensor_map
+from .gemm_layout import GemmLayout, result_at, tensor_map, transposed
 from .operands import OperandError
-from .planning import Planning, Run
-from .tiling import ROW_BYTES, Config
+from .planning import Planning, Run, with_operands_swapped
+from .reduction import WIDTH
+from .tiling import Config
 from .wgmma_matmul import Form, Problem, gemm
 
 
@@ -33,55 +34,62 @@ def boxes(config: Config, form: Form) -> tuple[tuple[int, int, int], ...]:
 
     a = box(config.rows, form.a_k_major, config.cluster_columns)
     b = box(config.columns, form.b_k_major, config.cluster_rows)
-    return a, b, (1, 64, config.store_columns)
+    return a, b, (1, *config.box)
 
 
-def _checked(config: Any, problem: cost_model.Problem, shared_bytes: int) -> Config:
+def _checked(config: Any, kind: cost_model.Kind, shared_bytes: int) -> Config:
     if not isinstance(config, Config):
         raise OperandError(f"On Hopper, `config` is a kernels.tiling.Config, not {config!r}.")
     if faults := config.faults():
         raise OperandError(f"{config} breaks the rules that {', and that '.join(faults)}.")
-    config = config.fitted(problem.itemsize, problem.out_itemsize, shared_bytes)
+    if config.transposed and kind.out_itemsize != 2:
+        raise OperandError(f"{config} is transposed, which needs a result of 16 bits.")
+    config = kind.fitted(config, shared_bytes)
     if config.stages < 2 or config.slots < 1:
         raise OperandError(f"Shared memory does not hold two stages of {config} and a box of the result.")
     return config
 
 
-def _problem_of(layout: GemmLayout, promote: bool) -> cost_model.Problem:
+def problem_of(layout: GemmLayout, promote: bool) -> cost_model.Problem:
     a, b, c = layout[:3]
-    on_lines = not (a.strides[1] | b.strides[1]) % ROW_BYTES
+    kind = cost_model.Kind(a.itemsize, c.itemsize, layout.a_k_major, layout.b_k_major, promote, layout.has_epilogue)
     batch, m, n = c.shape
-    return cost_model.Problem(
-        batch, m, n, layout.k, a.itemsize, c.itemsize, layout.b_k_major, on_lines, promote, layout.has_epilogue
-    )
+    return cost_model.Problem(kind, batch, m, n, layout.k, *(cost_model.skew(each.strides[1]) for each in (a, b, c)))
 
 
 def plan(layout: GemmLayout, planning: Planning, config: Config | None, parts: int, promote: bool) -> Run:
     """Without a `config`, the cost model chooses it and the `parts` of K."""
-    device, problem = planning.device, _problem_of(layout, promote)
+    device, problem = planning.device, problem_of(layout, promote)
+    if layout.reduction:  # one consumer reduces while the other multiplies, where their registers allow it
+        config = Config(128, WIDTH, turns=not promote, cluster_rows=1 + (problem.m > 128))
     if config is None:
-        config, parts = cost_model.choose(problem, device.sm_count, device.max_shared_bytes)
+        config, parts = cost_model.choose(problem, planning.capacity)
     else:
-        config = _checked(config, problem._replace(out_itemsize=4) if parts > 1 else problem, device.max_shared_bytes)
+        kind = problem.kind._replace(out_itemsize=4) if parts > 1 else problem.kind
+        config = _checked(config, kind, device.max_shared_bytes)
     sum_type = "int32" if layout.a.dtype in BYTES else "float32"
     return split_k.plan(functools.partial(_plan_kernel, promote=promote), layout, planning, config, parts, sum_type)
 
 
 def _plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: int, promote: bool) -> Run:
+    stored, layout = layout.c, transposed(layout) if config.transposed else layout
     a, b, c, k, a_k_major, b_k_major = layout[:6]
     (batch, m, n), sm_count = c.shape, planning.device.sm_count
     down, across = config.tiles(m, n)
     ragged = bool(m % (config.rows * config.cluster_rows) or n % (config.columns * config.cluster_columns))
     finishing = ragged and layout.has_epilogue, layout.swaps_epilogue
-    form = Form(a_k_major, b_k_major, promote, *finishing, a.dtype in BYTES, parts > 1)
-    a_map, b_map, c_map = map(tensor_map, (a, b, c), boxes(config, form))
+    form = Form(a_k_major, b_k_major, promote, *finishing, a.dtype in BYTES, parts > 1, layout.reduce)
+    a_box, b_box, c_box = boxes(config, form)
+    a_at, b_at = tensor_map(a, a_box).at, tensor_map(b, b_box).at
+    c_at = result_at(layout) if layout.reduction else tensor_map(stored, c_box).at
     count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits * parts)))
     band = config.band(sm_count)
     sizes = Problem(*map(np.int32, (batch, m, n, band, k == 0, steps, parts, a.strides[0] > 0, b.strides[0] > 0)))
-    clusters = count if config.splits > 1 else min(count, config.clusters_at_once(sm_count))
+    at_once = planning.capacity.clusters[config.blocks - 1] * config.resident
+    clusters = count if config.splits > 1 else min(count, at_once)
     launcher = planning.launcher(kernel_for(config), clusters * config.blocks, config.threads)
 
     def launch(workspace: Any, a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
-        launcher(stream)(a_map.at(a), b_map.at(b), c_map.at(c), sizes, *finishing, form, config)
+        launcher(stream)(a_at(a), b_at(b), c_at(c), sizes, *finishing, form, config)
 
-    return launch
+    return with_operands_swapped(launch) if config.transposed else launch

@@ -1,41 +1,43 @@
 import math
+import runpy
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import ROOT
 
-from numba_archtarget.kernels.cost_model import Problem, choose
+from numba_archtarget.kernels.candidates import Kind, candidates
+from numba_archtarget.kernels.capacity import H100, Capacity
+from numba_archtarget.kernels.cost_model import COSTS, Problem, choose
 
-SM_COUNT, SHARED_BYTES = 132, 227 * 1024
 lengths = st.integers(0, 24).flatmap(lambda bits: st.integers(1, 2**bits))
 
 
 def chosen(m, n, k, **facts):
-    return choose(Problem(1, m, n, k, **facts), SM_COUNT, SHARED_BYTES)[0]
+    return choose(Problem(Kind(**facts), 1, m, n, k), H100)[0]
+
+
+kinds = st.builds(Kind, st.sampled_from([1, 2]), st.sampled_from([2, 4]), *[st.booleans()] * 4)
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)
 @given(
     st.builds(
-        Problem,
-        *(
-            st.integers(1, 100),
-            lengths,
-            lengths,
-            lengths | st.just(0),
-            st.sampled_from([1, 2]),
-            st.sampled_from([2, 4]),
-        ),
-        *[st.booleans()] * 4,
+        Problem, kinds, st.integers(1, 100), lengths, lengths, lengths | st.just(0), *[st.sampled_from([0, 1])] * 3
     ),
     st.sampled_from([7, 78, 114, 132]),
 )
 def test_every_product_gets_a_tiling_that_fits(problem, sm_count):
-    config, parts = choose(problem, sm_count, SHARED_BYTES)
+    config, parts = choose(problem, Capacity(tuple(max(1, sm_count // blocks) for blocks in range(1, 9))))
     assert parts == 1 or parts * problem.batch * math.prod(config.tiles(problem.m, problem.n)) <= sm_count
     assert config.faults() == []
     assert config.stages >= 4 and config.slots >= 1
-    assert problem.b_k_major or config.columns % 64 == 0
+    assert problem.kind.out_itemsize == 2 or not config.transposed
+
+
+@pytest.mark.parametrize("kind", [Kind(), Kind(a_k_major=False, b_k_major=False), Kind(1, 4, promote=True)], ids=str)
+def test_the_tilings_are_few(kind):
+    assert 15 < len([*candidates(kind, H100.shared_bytes)]) <= 48
 
 
 def test_large_products_get_large_tiles_whose_stores_are_hidden():
@@ -43,16 +45,33 @@ def test_large_products_get_large_tiles_whose_stores_are_hidden():
     assert (config.rows, config.columns, config.sharers, config.defers) == (128, 256, 2, True)
 
 
-@pytest.mark.parametrize(("m", "n"), [(1536, 1536), (2560, 2560), (384, 6144), (1100, 4096), (256, 4096)])
-def test_the_last_wave_is_nearly_full(m, n):
-    config = chosen(m, n, 8192)
-    waves = math.prod(config.tiles(m, n)) / config.clusters_at_once(SM_COUNT)
-    assert waves / math.ceil(waves) > 0.9
+def test_a_gpu_with_fewer_clusters_gets_no_tiling_that_needs_a_second_wave():
+    problem = Problem(Kind(), 1, 4800, 320, 8192, 1, 1)
+    for capacity in (H100, Capacity((132, 66, 33, 24, 18, 14, 12, 12))):
+        config, parts = choose(problem, capacity)
+        assert (
+            0.75
+            < parts
+            * math.prod(config.tiles(*problem[2:4][:: 1 - 2 * config.transposed]))
+            / capacity.clusters[config.blocks - 1]
+            <= 1
+        )
+
+
+def test_few_rows_become_the_columns_of_narrow_tiles():
+    config = chosen(8, 8192, 8192)
+    assert config.transposed and config.columns <= 32
 
 
 def test_few_tiles_share_a_long_k():
-    assert chosen(256, 256, 4096).splits > 2
-    assert choose(Problem(1, 64, 64, 2**20), SM_COUNT, SHARED_BYTES)[1] == SM_COUNT
+    assert choose(Problem(Kind(), 1, 64, 64, 2**20), H100)[1] == H100.sm_count
+
+
+def test_the_committed_timings_give_the_committed_costs():
+    script = runpy.run_path(str(ROOT / "benchmarks/fit_cost_model.py"))
+    groups = [*script["read"](script["FILES"][0])]
+    assert script["fit"](groups, rounds=2) == pytest.approx(COSTS, rel=0.05)
+    assert script["fit"](groups, rounds=1, start=COSTS._replace(byte=2 * COSTS.byte)).byte < 1.6 * COSTS.byte
 
 
 def test_an_epilogue_hides_behind_the_other_consumers_products():

@@ -20,6 +20,7 @@ from support import real_gpu, sized, thinned
 
 import numba_archtarget as nat
 from numba_archtarget.kernels import OperandError, matmul
+from numba_archtarget.kernels.candidates import TILINGS, candidate
 from numba_archtarget.kernels.gemm_layout import canonicalize
 from numba_archtarget.kernels.tiling import Config
 from numba_archtarget.kernels.wgmma_matmul import Form, Problem
@@ -37,6 +38,8 @@ SHARINGS = [
     Config(192, 192, 3, cluster_rows=2),
     Config(128, 64, splits=2),
     Config(64, 64, 1, splits=4),
+    Config(128, 160, cluster_rows=2, cluster_columns=2, defers=True),
+    Config(64, 64, 1, cluster_rows=2, cluster_columns=2, resident=2),
 ]
 
 
@@ -162,6 +165,15 @@ def test_each_way_of_sharing_the_work(config, orders):
 
 @hopper
 @pytest.mark.parametrize(
+    ("name", "orders"), thinned(TILINGS, [(None, BY_COLUMNS), (BY_COLUMNS, None)], every=47), ids=str
+)
+def test_each_tiling_that_the_cost_model_may_choose(name, orders):
+    m, n, k = sized(real=(2504, 1704, 1000), simulated=(72, 136, 136))
+    assert_right((m, k), (k, n), orders=(*orders, None), config=candidate(name).config)
+
+
+@hopper
+@pytest.mark.parametrize(
     ("a", "b", "order"),
     [
         ((5, 70, 40), (5, 40, 88), None),
@@ -220,8 +232,15 @@ def test_scaled_bytes_give_floats():
 
 @hopper
 @pytest.mark.parametrize("out_order", [None, BY_COLUMNS])
-@pytest.mark.parametrize(("m", "n"), [(200, 88), pytest.param(3072, 3072, marks=real_gpu)])
-def test_scales_and_the_epilogue_see_each_row_and_column(m, n, out_order):
+@pytest.mark.parametrize(
+    ("m", "n", "config"),
+    [
+        (200, 88, Config(128, 64)),
+        (40, 88, Config(64, 48, 1, transposed=True)),
+        pytest.param(3072, 3072, None, marks=real_gpu),
+    ],
+)
+def test_scales_and_the_epilogue_see_each_row_and_column(m, n, config, out_order):
     vectors = [np.random.default_rng(i).uniform(1, 2, length).astype(np.float32) for i, length in enumerate([m, n] * 2)]
     scale_a, scale_b, *extras = map(cuda.to_device, vectors)
 
@@ -229,7 +248,7 @@ def test_scales_and_the_epilogue_see_each_row_and_column(m, n, out_order):
         return np.maximum(x * vectors[0][:, None] * vectors[1] + vectors[3], 0) * vectors[2][:, None]
 
     options = {"scale_a": scale_a, "scale_b": scale_b, "epilogue": marked, "epilogue_args": extras}
-    assert_right((m, 136), (136, n), orders=(None, None, out_order), finish=finish, **options)
+    assert_right((m, 136), (136, n), orders=(None, None, out_order), finish=finish, config=config, **options)
 
 
 @hopper

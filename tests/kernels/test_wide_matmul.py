@@ -69,6 +69,43 @@ def test_any_shape(dtype):
         assert_close(result.copy_to_host(), a, b)
 
 
+@hopper
+@pytest.mark.parametrize(("dtype", "orders"), thinned(["float64", "complex128"], ORDERS[::-1], every=8), ids=str)
+def test_two_launches_share_the_rows(dtype, orders, monkeypatch):
+    monkeypatch.setattr(dmma_plan, "whole_waves", lambda *arguments: 128)  # a real case is too large to simulate
+    m, n, k = sized(real=(333, 501, 9999), simulated=(133, 11, 37))
+    a, b = drawn((m, k), dtype), drawn((k, n), dtype)
+    assert_close(product(a, b, (*orders, None)), a, b)
+
+
+@pytest.mark.parametrize(
+    ("side", "options", "launches"), [(1536, {}, 2), (2048, {}, 1), (1536, {"scales_columns": True}, 1)]
+)
+def test_the_rows_beyond_the_last_full_wave_get_their_own_launch(side, options, launches):
+    recording = prebuild.Recording()
+    recording.record(
+        *recording.arrays((1, side, side, side), "float64", "nn", None, False), gemm_plan.Options(**options)
+    )
+    assert sum(kernel.py_func is dmma_plan.gemm for kernel, _ in recording.builds) == launches
+
+
+@hopper
+@real_gpu
+def test_operands_that_tma_cannot_read_are_copied_for_the_safe_kernel():
+    a, b = drawn((9, 831), "float32"), drawn((831, 7), "float32")
+    a[3, 1:] = 0
+    result = matmul(cuda.to_device(a), cuda.to_device(b), config=ALONE).copy_to_host()
+    np.testing.assert_array_equal(result, exact(a, b).astype(np.float32))
+
+
+@hopper
+def test_float16x3_takes_a_short_k_and_any_data():
+    a, b = drawn((20, 40), "float32"), drawn((40, 9), "float32")
+    a[3, 1:], a[4] = 0, a[4] * 2.0**100
+    result = product(a, b, precision="float16x3", config=ALONE)
+    assert 2**-24 < np.max(abs(result - exact(a, b)) / exact(abs(a), abs(b))) < 2**-21
+
+
 @nat.jit(device=True)
 def shifted(x, row, column, by_column):
     return x + by_column[column] - row
@@ -194,7 +231,7 @@ def test_an_earlier_gpu_is_refused(monkeypatch):
     [
         ("complex64", {"scale_a": 2}, "are for real sums"),
         ("float64", {"precision": "tf32"}, "is for float32, but `a` holds float64"),
-        ("float32", {"precision": "high"}, "`precision` is None, 'tf32' or 'float64'"),
+        ("float32", {"precision": "high"}, "`precision` is None or one of 'tf32', "),
         ("float64", {"out_dtype": "float32"}, "`out_dtype` is float64, not"),
     ],
 )

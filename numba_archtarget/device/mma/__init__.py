@@ -127,9 +127,12 @@ def multiply(total: Operand, a: Operand, b: Operand) -> Steps:
     yield None
     left, right = _words_by_row(a, MMA), _words_by_row(b, MMA.T)
     sums = dict(zip(kind.order, registers_of(total), strict=True))
-    for k, top, column in itertools.product(range(0, len(left[0]), 2), range(0, kind.height, 2), range(len(right))):
+    run = 4 if dtype == types.float64 and depth % 16 == 0 else 2  # the words of B in one instruction
+    for k, top, column in itertools.product(range(0, len(left[0]), run), range(0, kind.height, 2), range(len(right))):
         cells = list(itertools.product((top, top + 1), (2 * column, 2 * column + 1)))
-        words = [left[row][at] for at in (k, k + 1) for row in (top, top + 1)]
-        sums.update(zip(cells, _issue(dtype, words, right[column][k : k + 2], [sums[at] for at in cells]), strict=True))
+        words = [left[row][at] for at in range(k, k + run) for row in (top, top + 1)]
+        sums.update(
+            zip(cells, _issue(dtype, words, right[column][k : k + run], [sums[at] for at in cells]), strict=True)
+        )
     overwrite(total, list(sums.values()))
     return None
