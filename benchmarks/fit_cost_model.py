@@ -30,15 +30,15 @@ def problem_of(sizes, layout):
 class Timings(NamedTuple):
     """Those of one layout, in microseconds. `times` has a row for each shape, with NaN where nothing was timed."""
 
-    problems: cost_model.Problem  # whose sizes are columns
+    problems: list
     capacity: Capacity
     tilings: dict
     times: np.ndarray
     cublas: np.ndarray
 
     def estimates(self, costs):
-        table = cost_model.tabulate([*self.tilings.values()], self.problems.kind, self.capacity, costs)
-        return cost_model.cycles(table, self.problems, costs)[0] / CYCLES_IN_A_MICROSECOND
+        table = cost_model.tabulate([*self.tilings.values()], self.problems[0].kind, self.capacity, costs)
+        return np.array([cost_model.cycles(table, each, costs)[0] for each in self.problems]) / CYCLES_IN_A_MICROSECOND
 
     def errors(self, costs):
         """Logarithms, weighted towards the fast tilings. An error that all tilings of a shape share counts less."""
@@ -62,13 +62,11 @@ def read(path):
             by_layout[row["layout"]].append(row)
     names = reader.fieldnames[reader.fieldnames.index("cuBLAS") + 1 :]
     for layout, rows in by_layout.items():
-        kinds, *columns = zip(*(problem_of([int(row[size]) for size in SIZES], layout) for row in rows), strict=True)
+        problems = [problem_of([int(row[size]) for size in SIZES], layout) for row in rows]
         capacity = Capacity(tuple(map(int, rows[0]["clusters"].split())))
-        tilings = candidates.suited(names, kinds[0], capacity.shared_bytes)
+        tilings = candidates.suited(names, problems[0].kind, capacity.shared_bytes)
         times = np.array([[float(row[name] or "nan") for name in ["cuBLAS", *tilings]] for row in rows])
-        yield Timings(
-            cost_model.Problem(kinds[0], *np.array(columns)[..., None]), capacity, tilings, times[:, 1:], times[:, 0]
-        )
+        yield Timings(problems, capacity, tilings, times[:, 1:], times[:, 0])
 
 
 def fit(groups, start=COSTS, rounds=25, damping=0.3):

@@ -24,8 +24,8 @@ from numba_archtarget.kernels.prebuild import LAYOUTS
 WORTH_TIMING = 1.45  # times the lowest estimate
 
 
-def shapes(count, seed=1001):
-    """Batch, M, N and K, and a layout. Of ten, six are log-uniform, and the others are of four special kinds."""
+def shapes(count, seed=1002):
+    """Batch, M, N and K, and a layout. Of ten, half are log-uniform, and the others are of five special kinds."""
     draw = random.Random(seed)
 
     def between(least, most, step=8):
@@ -37,6 +37,7 @@ def shapes(count, seed=1001):
     for number in range(count):
         layout, step = LAYOUTS[number // 10 % 4], draw.choice([8, 64, 1024])
         special = [
+            ((1, *(between(2048, 12288, step) for _ in "mn"), between(1024, 8192, step)), layout),
             (general(128), layout),
             ((1, between(1, 64, 1), between(2048, 32768, step), between(2048, 16384, step)), "n" + layout[1]),
             (

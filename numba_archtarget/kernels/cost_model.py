@@ -38,36 +38,37 @@ class Problem(NamedTuple):
 class Costs(NamedTuple):
     """In cycles of an SM, or as factors. A row is 128 B of a tile."""
 
-    launch: float = 2510
-    first_row: float = 5.6  # of the first stage
-    cluster: float = 177
+    launch: float = 2460
+    first_row: float = 6.31  # of the first stage
+    cluster: float = 170
     # A step along K takes as long as the slowest of the tensor cores, the pipeline, TMA and L2.
-    product: float = 0.0294  # an element of the tile
-    power: float = 0.245  # the share by which a GPU full of products slows its clock
+    product: float = 0.0261  # an element of the tile
+    row_moved: float = 0.198  # the power that a row takes on its way to the tensor cores
+    power: float = 0.203  # the share by which a GPU full of products slows its clock
     step: float = 125
-    latency: float = 1610  # of a stage, which the other stages hide
-    sharer_latency: float = 199  # more for each block that must release it
-    row_asked: float = 1.4  # by this block
-    row_sent: float = 0.826  # more for one that it multicasts
-    row_at_edge: float = 0.577  # more for one that TMA fills with zeros
-    skewed: float = 0.577  # the share that a skewed row adds
-    crowded: float = 0.637  # the share that is added once both SMs of a TPC load
-    row_skewed: float = 0.0326  # these two are paid for the rows of all blocks
-    row_outside: float = 0.0447
+    latency: float = 1500  # of a stage, which the other stages hide
+    sharer_latency: float = 180  # more for each block that must release it
+    row_asked: float = 1.31  # by this block
+    row_sent: float = 0.781  # more for one that it multicasts
+    row_at_edge: float = 0.616  # more for one that TMA fills with zeros
+    skewed: float = 0.71  # more for a skewed one
+    crowded: float = 0.689  # the share that is added once both SMs of a TPC load
+    row_skewed: float = 0.0344  # these two are paid for the rows of all blocks
+    row_outside: float = 0.026
     # A tile's end.
-    tile: float = 495
-    box: float = 98.6  # of 64 rows of the result
-    skewed_store: float = 0.000236  # these two are paid for the elements of all blocks
-    narrow_store: float = 2.36e-05
-    overlapped: float = 0.319  # the share of waiting that is left when two blocks or consumers take turns
-    split: float = 435
-    gathered: float = 0.12  # an element that another block of the cluster has added up
+    tile: float = 553
+    box: float = 113  # of 64 rows of the result
+    skewed_store: float = 0.000257  # these two are paid for the elements of all blocks
+    narrow_store: float = 1.58e-05
+    overlapped: float = 0.377  # the share of waiting that is left when two blocks or consumers take turns
+    split: float = 307
+    gathered: float = 0.111  # an element that another block of the cluster has added up
     # The whole GPU.
-    idle_gain: float = 0.261  # the share of idle SMs' time in the last wave that the others win back
-    byte: float = 0.000547  # from or to DRAM
-    memory_sharpness: float = 2.23
-    sum_start: float = 2340  # the kernel that adds up parts of K
-    sum_byte: float = 0.000745
+    idle_gain: float = 0.219  # the share of idle SMs' time in the last wave that the others win back
+    byte: float = 0.000538  # from or to DRAM
+    memory_sharpness: float = 2.28
+    sum_start: float = 1870  # the kernel that adds up parts of K
+    sum_byte: float = 0.000888
 
 
 COSTS = Costs()
@@ -95,39 +96,40 @@ def _table(kind: Kind, capacity: Capacity) -> tuple[list[Candidate], SimpleNames
 def tabulate(listed: Sequence[Candidate], kind: Kind, capacity: Capacity, costs: Costs) -> SimpleNamespace:
     """What the estimate needs of the candidates as arrays, since a loop over them would take too long."""
     terms = [_terms(candidate, kind, capacity, costs) for candidate in listed]
-    arrays = {name: np.array([each[name] for each in terms], float) for name in terms[0]}
+    arrays = {name: np.array([each[name] for each in terms], float).T.copy() for name in terms[0]}
     return SimpleNamespace(**arrays, sm_count=capacity.sm_count)
 
 
-def _terms(candidate: Candidate, kind: Kind, capacity: Capacity, costs: Costs) -> dict[str, float]:
-    """The parts of a candidate's estimate that do not depend on the sizes. M and N are the problem's."""
+def _terms(candidate: Candidate, kind: Kind, capacity: Capacity, costs: Costs) -> dict[str, Any]:
+    """The parts of a candidate's estimate that do not depend on the sizes. A pair is for the problem's M and N."""
     (config, is_parted), sm_count = candidate, capacity.sm_count
     rows, columns, own = config.rows, config.columns, config.consumer_rows * config.columns
     loaded = config.loaded_columns(kind.is_k_major(config))
     asked = rows / config.cluster_columns, loaded / config.cluster_rows
     sent = asked[0] * (config.cluster_columns > 1) + asked[1] * (config.cluster_rows > 1)
-    by_side = {
+    sides = {
         "tile": (rows, columns),
         "span": (rows * config.cluster_rows, columns * config.cluster_columns),
         "asked": asked,
         "least_skew": (0, (loaded > columns) / 2),  # such tiles start between lines
     }
-    order = "nm" if config.transposed else "mn"
-    sides = {f"{name}_{axis}": size for name, pair in by_side.items() for axis, size in zip(order, pair, strict=True)}
     row_bytes = ROW_BYTES if config.transposed else config.store_columns * (4 if is_parted else kind.out_itemsize)
     epilogue = _EPILOGUE * rows * columns * (kind.has_epilogue and not is_parted)
     starting = costs.launch + costs.first_row * (rows + loaded) + costs.cluster * math.log2(config.blocks)
     gathering = (costs.split + costs.gathered * (config.splits - 1) * own) * (config.splits > 1)
     takes_turns = config.turns or config.resident > 1
-    return sides | {
+    return {
+        **{name: pair[::-1] if config.transposed else pair for name, pair in sides.items()},
         "depth": config.depth * config.splits,
         "blocks": config.blocks,
         "at_once": capacity.clusters[config.blocks - 1],
         "most_waves": 1 if config.splits > 1 or is_parted else math.inf,
         "is_parted": is_parted,
-        "multiplying": costs.product * rows * columns + _PROMOTION * kind.promote,
+        "multiplying": costs.product * rows * columns
+        + costs.row_moved * (rows + sum(asked))
+        + _PROMOTION * kind.promote,
         "waiting": max(costs.step, (costs.latency + costs.sharer_latency * (config.sharers - 1)) / config.stages),
-        "multicasting": costs.row_sent * sent,
+        "issuing": costs.row_asked * sum(asked) + costs.row_sent * sent,
         "stored": rows * columns / config.splits,
         "narrowness": costs.narrow_store * (ROW_BYTES / row_bytes - 1),
         "ending": costs.box * own / (64 * config.store_columns) + epilogue * (not config.turns),
@@ -141,33 +143,27 @@ def _terms(candidate: Candidate, kind: Kind, capacity: Capacity, costs: Costs) -
 def cycles(table: SimpleNamespace, problem: Problem, costs: Costs) -> tuple[Any, Any]:
     """Each candidate's estimate, which is infinite where it does not suit the sizes, and its parts of K."""
     kind, batch, m, n, k, a_skew, b_skew, c_skew = problem
-    down, across, steps = np.ceil(m / table.span_m), np.ceil(n / table.span_n), np.ceil(k / table.depth)
-    count = batch * down * across
+    lengths, skews = (np.array(pair, float)[..., None] for pair in ((m, n), (a_skew, b_skew)))
+    tiles, steps = np.ceil(lengths / table.span), np.ceil(k / table.depth)
+    count = tiles[0] * tiles[1] * batch
     parts = split_k.parts(steps, table.is_parted * table.at_once / count)
     count, steps, is_parted = count * parts, np.ceil(steps / parts), parts > 1
     exact_waves = count / table.at_once
     waves = np.ceil(exact_waves)
     busy, later = np.minimum(count, table.at_once) * table.blocks, waves > 1
 
-    issuing, fetching, filling, share = table.multicasting, 0, 0, 1
-    for length, tiles, tile, span, asked, skewed in (
-        (m, down, table.tile_m, table.span_m, table.asked_m, np.maximum(a_skew, table.least_skew_m)),
-        (n, across, table.tile_n, table.span_n, table.asked_n, np.maximum(b_skew, table.least_skew_n)),
-    ):
-        spanned = tiles * span
-        inside = length / spanned
-        # One wave waits for the block at the edge. Over several, the edges spread out.
-        at_edge = np.minimum(1, (spanned - length) / tile) / np.minimum(waves, tiles)
-        issuing = issuing + asked * (
-            costs.row_asked + costs.row_asked * costs.skewed * skewed + costs.row_at_edge * at_edge
-        )
-        fetching, filling, share = fetching + asked * inside * skewed, filling + asked - asked * inside, share * inside
-    working_sms, waiting = busy * share, 1 - table.overlap * later
+    spanned, skews = tiles * table.span, np.maximum(skews, table.least_skew)
+    inside = lengths / spanned
+    # One wave waits for the block at the edge. Over several, the edges spread out.
+    at_edge = np.minimum(1, (spanned - lengths) / table.tile) / np.minimum(waves, tiles)
+    by_row = np.array([costs.skewed * skews + costs.row_at_edge * at_edge, inside * skews, 1 - inside]) * table.asked
+    slowed, fetching, filling = by_row[:, 0] + by_row[:, 1]
+    working_sms, waiting = busy * inside[0] * inside[1], 1 - table.overlap * later
     step = _slowest(
         _SHARPNESS,
         table.multiplying * (1 + costs.power / table.sm_count * working_sms),
         table.waiting * waiting,
-        issuing * (1 + costs.crowded * (busy > table.uncrowded)),
+        (table.issuing + slowed) * (1 + costs.crowded * (busy > table.uncrowded)),
         busy * costs.row_skewed * fetching,
         busy * costs.row_outside * filling,
     )

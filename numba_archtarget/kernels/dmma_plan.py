@@ -68,6 +68,7 @@ def _choices(layout: GemmLayout, device: Any) -> Iterator[Choice]:
             *(int(split_k.parts(steps, room / count)) for room in (sm_count, sm_count * resident) if room >= 2 * count),
         }:
             each, own_steps = -(-count * parts // sm_count), -(-steps // parts)
+            each = max(each, min(resident, 2 * each - 1))  # blocks that start early crowd onto the first free SMs
             waiting = -(-each // resident) * own_steps * step_alone
             working = each * (own_steps * step + area * 8 / _STORED_BYTES)
             yield Choice(

@@ -1,5 +1,6 @@
 """`matmul`, which plans its launches once for each layout of its arguments."""
 
+import os
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numba_archtarget as nat
 
 from . import gemm_arguments, gemm_plan, operands, reduction_plan
 from .operands import ALIGNMENT
-from .planning import Planning, Run, at, forced_capability
+from .planning import Planning, Run, at
 from .reduction import Reduction
 
 _LAYOUTS_KEPT = 1024
@@ -84,7 +85,7 @@ def matmul(
     finishing = epilogue is not None, scales_rows, scales_columns
     options = out_dtype, is_finished, precision, fast_accumulation, *finishing, is_padded, config, reduction
     misalignments = a_address % ALIGNMENT, b_address % ALIGNMENT, c_address % ALIGNMENT
-    plan_key = a_layout, b_layout, c_layout, misalignments, options, forced_capability()
+    plan_key = a_layout, b_layout, c_layout, misalignments, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
     plan = _plans.get(plan_key)
     if plan is None or plan.device is not nat.current_device():
         plan = _remember(

@@ -12,16 +12,12 @@ from .capacity import Capacity, capacity_of
 from .operands import rounded_up
 
 WORKSPACE_ALIGNMENT = 256
+_TARGET_VARIABLES = "NUMBA_CUDA_FORCE_CC", "NUMBA_FORCE_CUDA_CC"  # with the GPU, they decide what `nat.has` says
 
 # A planned GEMM takes the workspace, the addresses of a, b and c, the stream, and then what finishes the sums:
 # alpha, a_scale, b_scale, the epilogue's arguments and the epilogue.
 Run = Callable[..., None]
 UNFINISHED: tuple[Any, ...] = None, None, None, (), None
-
-
-def forced_capability() -> tuple[str | None, ...]:
-    """With the GPU, it decides the target of a kernel that names none."""
-    return os.environ.get("NUMBA_CUDA_FORCE_CC"), os.environ.get("NUMBA_FORCE_CUDA_CC")
 
 
 @functools.cache
@@ -36,7 +32,7 @@ class Planning:
         self.device, self.workspace_bytes = device, 0
 
     def has(self, feature: str) -> bool:
-        return _has(feature, self.device, forced_capability())
+        return _has(feature, self.device, *map(os.environ.get, _TARGET_VARIABLES))
 
     @property
     def capacity(self) -> Capacity:

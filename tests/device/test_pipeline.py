@@ -170,3 +170,12 @@ def test_checks_name_wrong_bytes_as_the_cause_of_a_timeout(expected, words, simu
 )
 def test_wrong_rings_are_refused_at_the_users_line(words, kernel):
     assert_refused(words, kernel)
+
+
+@pytest.mark.parametrize("group", [(3, 1), (2, 4), (0, 1), (2,)])
+def test_blocks_that_share_a_tile_must_lie_within_the_cluster(group):
+    def kernel(source):
+        pipeline.ring(2, source, cluster=4).load((source, (0, 0)), multicast=(group,))
+
+    with pytest.raises(nat.CompileError, match="divides the ring's cluster of 4"):
+        nat.compile(kernel, SIGNATURE[:1], target="sm_90a")

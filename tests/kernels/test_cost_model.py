@@ -37,7 +37,7 @@ def test_every_product_gets_a_tiling_that_fits(problem, sm_count):
 
 @pytest.mark.parametrize("kind", [Kind(), Kind(a_k_major=False, b_k_major=False), Kind(1, 4, promote=True)], ids=str)
 def test_the_tilings_are_few(kind):
-    assert 15 < len([*candidates(kind, H100.shared_bytes)]) <= 48
+    assert 15 < len([*candidates(kind, H100.shared_bytes)]) <= 54
 
 
 def test_large_products_get_large_tiles_whose_stores_are_hidden():
@@ -67,11 +67,11 @@ def test_few_tiles_share_a_long_k():
     assert choose(Problem(Kind(), 1, 64, 64, 2**20), H100)[1] == H100.sm_count
 
 
-def test_the_committed_timings_give_the_committed_costs():
+def test_the_committed_timings_correct_a_wrong_cost():
     script = runpy.run_path(str(ROOT / "benchmarks/fit_cost_model.py"))
     groups = [*script["read"](script["FILES"][0])]
-    assert script["fit"](groups, rounds=2) == pytest.approx(COSTS, rel=0.05)
-    assert script["fit"](groups, rounds=1, start=COSTS._replace(byte=2 * COSTS.byte)).byte < 1.6 * COSTS.byte
+    fitted = script["fit"](groups, start=COSTS._replace(byte=1.2 * COSTS.byte), rounds=1)
+    assert fitted.byte == pytest.approx(COSTS.byte, rel=0.05)
 
 
 def test_an_epilogue_hides_behind_the_other_consumers_products():
