@@ -15,9 +15,9 @@ WIDTH = 2048  # heads x head size
 CHECKED_ROWS = 1024
 
 
-def cudnn(q, k, v, causal):
+def cudnn(q, k, v, causal, enable_gqa=False):
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return scaled_dot_product_attention(q, k, v, is_causal=causal)
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=enable_gqa)
 
 
 def check(q, k, v, causal):

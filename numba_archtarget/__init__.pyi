@@ -17,6 +17,8 @@ from ._api.jit import jit as jit
 from ._api.requirements import requirements as requirements
 from ._api.simulate import simulate as simulate
 from ._build.build import compile as compile
+from ._frameworks.jax import jax_function as jax_function
+from ._frameworks.pytorch import torch_operator as torch_operator
 from ._frontend.link_inputs import CUSource as CUSource
 from ._model.compiled_kernel import CompiledKernel as CompiledKernel
 from ._numba.types import Constant as Constant

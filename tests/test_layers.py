@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 from support import ROOT
 
 PACKAGE = ROOT / "numba_archtarget"
+OPTIONAL = ("ml-dtypes", "pytest", "torch", "jax")
 OURS_AND_PYTHONS = {PACKAGE.name, *sys.stdlib_module_names}
 
 
@@ -51,6 +52,6 @@ def test_the_kernels_import_only_public_names():
 def test_all_that_is_imported_is_declared_with_both_bounds():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     extras = project["optional-dependencies"]
-    declared = map(Requirement, [*project["dependencies"], *extras["ml-dtypes"], *extras["pytest"]])
+    declared = map(Requirement, [*project["dependencies"], *(each for name in OPTIONAL for each in extras[name])])
     bounded = {each.name for each in declared if {">=", "<"} <= {bound.operator for bound in each.specifier}}
     assert {distribution(name) for _, name in imports(PACKAGE) if name[0] not in OURS_AND_PYTHONS} == bounded

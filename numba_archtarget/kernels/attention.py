@@ -1,129 +1,131 @@
-"""`attention`: checks its arguments, chooses a configuration and launches the kernel in `wgmma_attention.py`."""
+"""`attention` and `attention_backward`, which check their arguments, allocate their results and choose the kernels."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 import numba_archtarget as nat
 
-from . import operands
-from .wgmma_attention import KEYS, STRIP, Config, Problem, kernel_for
-
-MAX_HEAD_SIZE = 128
-# Up to this many keys, what the tensor cores drop from one sum is at most about the result's last place.
-LONG = {"float16": 1 << 14, "bfloat16": 1 << 17}
-_LEAST_SCALE, _GREATEST_SCALE = 2.0**-149, float(np.finfo(np.float32).max)
-
-
-WIDE = Config(head_size=128, consumers=2, stages=2, ping_pong=False)
-NARROW = Config(head_size=64, consumers=2, stages=4, ping_pong=False)
-NARROW_TALL = Config(head_size=64, consumers=3, stages=4, ping_pong=True)
-TALL_SPEEDUP = 1.2  # per row: a third consumer fills the gaps that narrow heads leave in the tensor cores' work
-
-
-def choose(head_size: int, all_heads: int, queries: int, sm_count: int) -> Config:
-    """The configuration whose busiest SM should finish first."""
-
-    def rows_per_sm(config: Config) -> int:
-        return config.rows * math.ceil(all_heads * math.ceil(queries / config.rows) / sm_count)
-
-    if head_size > NARROW.head_size:
-        return WIDE
-    return NARROW_TALL if rows_per_sm(NARROW_TALL) < TALL_SPEEDUP * rows_per_sm(NARROW) else NARROW
-
-
-def causal_section(all_heads: int, bytes_per_head: float, l2_bytes: int) -> int:
-    """The heads of a section. Sections take a third of L2 at most, and come in pairs, which balance each other."""
-    sections = all_heads * bytes_per_head / (l2_bytes / 3)
-    return all_heads if sections <= 1 else math.ceil(all_heads / (2 * math.ceil(sections / 2)))
-
-
-def as_rows(array: nat.ArrayView, group: int) -> nat.ArrayView | None:
-    """The array with the rows of each `group` heads as those of one head, if its strides allow that."""
-    (batch, heads, rows, width), (batch_stride, head_stride, row_stride, step) = array.shape, array.strides
-    if rows > 1 and head_stride != rows * row_stride:
-        return None
-    strides = batch_stride, group * head_stride, head_stride // rows, step
-    return array.with_layout((batch, heads // group, group * rows, width), strides)
-
-
-def exponent_scale(scale: float) -> np.float32:
-    """The kernel's scale. It is never 0 or infinite, which would turn a masked score or the peak into NaN."""
-    return np.float32(min(max(abs(scale) * math.log2(math.e), _LEAST_SCALE), _GREATEST_SCALE))
-
-
-def launch(
-    q: nat.ArrayView,
-    k: nat.ArrayView,
-    v: nat.ArrayView,
-    out: nat.ArrayView,
-    causal: bool,
-    scale: float,
-    stream: Any = None,
-) -> None:
-    """Starts the kernel on arrays that have been checked, none of them empty."""
-    group = q.shape[1] // k.shape[1]
-    # Without a mask, heads that share their keys can share a tile, which matters when each has few queries.
-    if group > 1 and not causal and (long_q := as_rows(q, group)) and (long_out := as_rows(out, group)):
-        q, out, group = long_q, long_out, 1
-    (batch, heads, queries, q_size), (keys, v_size), device = q.shape, v.shape[2:], nat.current_device()
-    all_heads = batch * heads
-    config = choose(max(q_size, v_size), all_heads, queries, device.sm_count)
-    config = config._replace(long=keys > LONG[q.dtype], negate=bool(scale < 0))
-    bytes_per_head = keys * (q_size + v_size) * k.itemsize / group
-    section = causal_section(all_heads, bytes_per_head, device.l2_bytes) if causal else 1
-    problem = Problem(*map(np.int32, (batch, heads, group, queries, keys, section)))
-    heights = config.rows, KEYS, KEYS, STRIP
-    maps = [
-        nat.TensorMap(array, (1, 1, rows, 64), padded=array is out)
-        for array, rows in zip((q, k, v, out), heights, strict=True)
-    ]
-    grid = min(device.sm_count, all_heads * math.ceil(queries / config.rows))
-    start = kernel_for(config.threads).configure(grid, config.threads, stream, dependent=True)
-    start(*maps, problem, exponent_scale(scale), causal, config)
+from . import attention_arguments, attention_plan, backward_plan, decode_plan, operands
+from .attention_arguments import Options, with_batch
+from .dispatch import is_for_pytorch
 
 
 def attention(
-    q: Any, k: Any, v: Any, causal: bool = False, out: Any = None, *, scale: float | None = None, stream: Any = None
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool = False,
+    out: Any = None,
+    *,
+    scale: float | None = None,
+    stream: Any = None,
+    window: tuple[int | None, int | None] | None = None,
+    align: str = "start",
+    softcap: float | None = None,
+    score_mod: Any = None,
+    score_grad: Any = None,
+    score_args: Sequence[Any] = (),
+    mask_mod: Any = None,
+    mask_args: Sequence[Any] = (),
+    query_offsets: Any = None,
+    key_offsets: Any = None,
+    key_lengths: Any = None,
+    page_table: Any = None,
+    return_lse: bool = False,
 ) -> Any:
     """Returns `softmax(q @ k.T * scale) @ v` for each head, as PyTorch's `scaled_dot_product_attention` does.
 
-    The arrays are (batch, heads, sequence, head size), all bfloat16 or all float16, with a head size of up to 128.
-    `k` and `v` may have a divisor of `q`'s heads. With `causal`, query i sees the keys 0 to i. `scale` is
-    1 / sqrt(head size) by default. It allocates no memory other than the result.
+    The arrays are (batch, heads, sequence, head size), all bfloat16 or all float16, with a head size of up to 256.
+    `k` and `v` may have a divisor of `q`'s heads. A query that sees no key gives zeros.
+
+    Args:
+        q: The queries.
+        k: The keys.
+        v: The values.
+        causal: Whether a query sees no key after its own position.
+        out: The array to write the result to.
+        scale: By default it is 1 / sqrt(head size).
+        stream: The stream to run on.
+        window: How many keys a query sees before and after its own position. None or -1 stands for all.
+        align: With "start", the first query has the position of the first key. With "end", the last has the last's.
+        softcap: A scaled score becomes `softcap * tanh(score / softcap)`.
+        score_mod: A device function of `(score, batch, head, query, key, *score_args)` that gives the score to use.
+        score_grad: For gradients, a function of the same arguments that gives the derivative of `score_mod`.
+        score_args: Further arguments of both, such as arrays.
+        mask_mod: A device function of `(batch, head, query, key, *mask_args)` that says whether the query sees the key.
+        mask_args: Further arguments of it.
+        query_offsets: For packed arrays of (tokens, heads, head size), where each sequence starts and the last ends.
+        key_offsets: The same for the keys, if they differ.
+        key_lengths: The number of keys that each batch has in the cache `k` and `v`.
+        page_table: The pages of each batch, where `k` and `v` are (pages, heads, page size, head size).
+        return_lse: Whether to return a pair of the result and the float32 log-sum-exp of each query's scores.
     """
-    q_view = operands.view("q", q, operands.HALVES, [4], stream)
-    k_view, v_view = (operands.view(name, each, [q_view.dtype], [4], stream) for name, each in (("k", k), ("v", v)))
-    _check_shapes(q_view.shape, k_view.shape, v_view.shape)
-    if not isinstance(causal, bool | np.bool_):
-        raise operands.OperandError(
-            f"`causal` is True or False, not a {type(causal).__name__}. No other mask is taken."
-        )
-    scale = q_view.shape[3] ** -0.5 if scale is None else scale
-    if not math.isfinite(scale):
-        raise operands.OperandError(f"`scale` must be a finite number, not {scale}.")
-    inputs, shape = {"q": q_view, "k": k_view, "v": v_view}, (*q_view.shape[:3], v_view.shape[3])
-    operands.require_rows(**inputs)
-    out, out_view = operands.output(out, shape, q_view.dtype, stream, **inputs)
+    masks = causal, scale, window, align, softcap, score_mod, score_grad, score_args, mask_mod, mask_args
+    options = Options(*masks, query_offsets, key_offsets)
+    if is_for_pytorch(q, k, v, *(score_args if isinstance(score_args, (tuple, list)) else ())):
+        from . import pytorch_calls
+
+        cache = {"key_lengths": key_lengths, "page_table": page_table}
+        return pytorch_calls.attention((q, k, v), out, stream, options, cache, return_lse)
+    call = attention_arguments.checked(q, k, v, options, stream, key_lengths, page_table)
+    shape, inputs = (*call.q.shape[:3], call.v.shape[3]), call.inputs
+    out, out_view = operands.output(out, call.as_given(shape), call.q.dtype, stream, inputs)
     operands.require_rows(out=out_view)
+    lse = operands.empty(call.q, call.as_given(shape[:3]), "float32", stream, for_tma=False) if return_lse else None
     if 0 not in shape:
         operands.require_hopper("attention", **inputs, out=out_view)
-        launch(q_view, k_view, v_view, out_view, bool(causal), float(scale), stream)
-    return out
-
-
-def _check_shapes(q: tuple[int, ...], k: tuple[int, ...], v: tuple[int, ...]) -> None:
-    rules = {
-        "all three need the same batch": q[0] == k[0] == v[0],
-        "`k` and `v` need the same heads and sequence": k[1:3] == v[1:3],
-        "the heads of `q` must be a multiple of those of `k`": k[1] > 0 and q[1] % k[1] == 0,
-        "`q` and `k` need the same head size": q[3] == k[3],
-        f"a head size is 1 to {MAX_HEAD_SIZE}": 0 < q[3] <= MAX_HEAD_SIZE and 0 < v[3] <= MAX_HEAD_SIZE,
-        "a softmax needs at least one key": k[2] > 0 or 0 in q,
-    }
-    if broken := [rule for rule, holds in rules.items() if not holds]:
-        raise operands.OperandError(
-            f"The shapes of `q`, `k` and `v` are {q}, {k} and {v}, read as (batch, heads, sequence, head size), "
-            f"but {', and '.join(broken)}."
+        levels = with_batch(nat.ArrayView.of(lse), call.is_packed) if return_lse else None
+        (decode_plan if decode_plan.suits(call) else attention_plan).launch(
+            call, with_batch(out_view, call.is_packed), levels
         )
+    return (out, lse) if return_lse else out
+
+
+def attention_backward(
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    d_out: Any,
+    d_lse: Any = None,
+    *,
+    gradients: Sequence[Any] = (None, None, None),
+    stream: Any = None,
+    **options: Any,
+) -> tuple[Any, Any, Any]:
+    """Returns the gradients of `q`, `k` and `v`, given that of `out` and perhaps that of `lse`.
+
+    `out` and `lse` are what `attention` returned with `return_lse=True`, and `options` are its other keywords, except
+    those of a cache. `gradients` may hold three arrays to write to. The results are the same from run to run.
+    """
+    if unknown := options.keys() - set(Options._fields):
+        raise operands.OperandError(
+            f"attention_backward takes no {' or '.join(f'`{name}`' for name in sorted(unknown))}."
+        )
+    given = Options(**options)
+    call = attention_arguments.checked(q, k, v, given, stream)
+    call = call._replace(functions=attention_arguments.for_gradients(given, call.functions))
+    shape, inputs = (*call.q.shape[:3], call.v.shape[3]), call.inputs
+    if 0 in shape and 0 not in call.k.shape:
+        raise operands.OperandError("attention_backward needs at least one query. With none, all gradients are zero.")
+    for name, array in {"out": out, "lse": lse, "d_out": d_out, "d_lse": d_lse}.items():
+        if array is not None or name != "d_lse":
+            wanted, dtype = (shape[:3], "float32") if "lse" in name else (shape, call.q.dtype)
+            inputs[name] = with_batch(
+                operands.view_of_shape(name, array, dtype, call.as_given(wanted), stream), call.is_packed
+            )
+    operands.require_rows(d_out=inputs["d_out"])
+    results = []
+    views: dict[str, nat.ArrayView] = {}
+    for name, array, like in zip(("d_q", "d_k", "d_v"), gradients, call[:3], strict=True):
+        result, view = operands.output(array, call.as_given(like.shape), like.dtype, stream, inputs | views, name)
+        results.append(result)
+        views[name] = with_batch(view, call.is_packed)
+    operands.require_rows(**views)
+    if 0 not in shape:
+        operands.require_hopper("attention_backward", **inputs, **views)
+        backward_plan.launch(
+            call, (inputs["out"], inputs["lse"]), (inputs["d_out"], inputs.get("d_lse")), [*views.values()]
+        )
+    return results[0], results[1], results[2]

@@ -6,7 +6,8 @@ import numpy as np
 
 import numba_archtarget as nat
 
-from . import operands
+from . import operands, wgmma_grouped_outer
+from .dispatch import is_for_pytorch
 from .wgmma_grouped_matmul import CONSUMERS, DEPTH, MAP_BYTES, ROWS, STRIP, THREADS, Config, multiply
 
 PAIRED, WIDE, NARROW_PAIRED, NARROW = Config(256, 4, 2), Config(256, 4, 1), Config(128, 6, 2), Config(128, 6, 1)
@@ -55,6 +56,16 @@ def launch(
     )
 
 
+def launch_outer(a: nat.ArrayView, b: nat.ArrayView, offsets: nat.ArrayView, out: nat.ArrayView) -> None:
+    """Starts `out[g] = a[start:end].T @ b[start:end]` on arrays that TMA can use, none of them empty."""
+    kernel, (groups, m, n) = wgmma_grouped_outer, out.shape
+    grid = min(nat.current_device().sm_count, groups * -(-m // kernel.ROWS) * -(-n // kernel.COLUMNS))
+    maps = *(nat.TensorMap(each, (kernel.DEPTH, 64)) for each in (a, b)), nat.TensorMap(out, (1, 64, 64), padded=True)
+    kernel.outer.configure(grid, kernel.THREADS, dependent=True)(
+        *maps, offsets, tuple(map(np.int32, (a.shape[0], m, n)))
+    )
+
+
 def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any = None, *, stream: Any = None) -> Any:
     """Computes the grouped GEMM `out[start:end] = a[start:end] @ b[g]` for each group g, and returns `out`.
 
@@ -67,6 +78,10 @@ def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any = None, *, stream: Any
     Each call takes a workspace of 256 B for each SM from the allocator of `a`'s library. In a captured graph, the
     workspace belongs to the graph.
     """
+    if is_for_pytorch(a, b):
+        from . import pytorch_calls
+
+        return pytorch_calls.grouped_matmul(a, b, offsets, out, stream)
     a_view = operands.view("a", a, operands.HALVES, [2], stream)
     b_view = operands.view("b", b, [a_view.dtype], [3], stream)
     ends = operands.view("offsets", offsets, ["int32", "int64"], [1], stream)
@@ -78,7 +93,7 @@ def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any = None, *, stream: Any
         )
     if m and n and not (k and groups):
         raise operands.OperandError(f"`b` has the shape {b_view.shape}, so there is nothing to multiply `a` by.")
-    out, out_view = operands.output(out, (m, n), a_view.dtype, stream, a=a_view, b=b_view, offsets=ends)
+    out, out_view = operands.output(out, (m, n), a_view.dtype, stream, {"a": a_view, "b": b_view, "offsets": ends})
     if m and n:
         by_columns = b_view.transpose(0, 2, 1)
         operands.require_rows(a=a_view, b=by_columns if operands.has_rows(by_columns) else b_view, out=out_view)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numba_archtarget as nat
 
 from . import gemm_arguments, gemm_plan, operands, reduction_plan
+from .dispatch import is_for_pytorch
 from .operands import ALIGNMENT
 from .planning import Planning, Run, at
 from .reduction import Reduction
@@ -67,6 +68,24 @@ def matmul(
     A call that needs a workspace allocates it from `a`'s library, unless `workspace` is an array of at least
     `matmul_workspace_bytes` that nothing else uses until the call's work has ended.
     """
+    if workspace is not _MEASURE and (
+        is_for_pytorch(a, b)
+        if scale_a is None and scale_b is None and epilogue is None
+        else is_for_pytorch(
+            a, b, scale_a, scale_b, *(epilogue_args if isinstance(epilogue_args, (tuple, list)) else ())
+        )
+    ):
+        from . import pytorch_calls
+
+        finishing = {"scale_a": scale_a, "scale_b": scale_b, "epilogue": epilogue, "out_dtype": out_dtype}
+        running = {"stream": stream, "config": config, "precision": precision, "workspace": workspace}
+        reducing = {"reduce": reduce, "identity": identity, "axis": None if axis == -1 else axis}
+        others = {
+            "fast_accumulation": fast_accumulation or None,
+            "epilogue_args": None if epilogue_args == () else epilogue_args,
+        }
+        given = {name: x for name, x in {**finishing, **running, **reducing, **others}.items() if x is not None}
+        return pytorch_calls.matmul(a, b, out, given)
     (a, a_address, a_layout), (b, b_address, b_layout) = _peek(a, stream), _peek(b, stream)
     is_scaled = scale_a is not None or scale_b is not None
     is_finished, is_padded = is_scaled or epilogue is not None, False
@@ -82,8 +101,8 @@ def matmul(
         scales_rows, scales_columns = (each is not None and each.ndim > 0 for each in scales[1:])
     if epilogue is not None or epilogue_args:
         gemm_arguments.check_epilogue(epilogue, epilogue_args)
-    finishing = epilogue is not None, scales_rows, scales_columns
-    options = out_dtype, is_finished, precision, fast_accumulation, *finishing, is_padded, config, reduction
+    places = epilogue is not None, scales_rows, scales_columns
+    options = out_dtype, is_finished, precision, fast_accumulation, *places, is_padded, config, reduction
     misalignments = a_address % ALIGNMENT, b_address % ALIGNMENT, c_address % ALIGNMENT
     plan_key = a_layout, b_layout, c_layout, misalignments, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
     plan = _plans.get(plan_key)

@@ -1,7 +1,9 @@
 """What the functions of this package check of their arrays, and how they allocate a result."""
 
+import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +40,21 @@ def view(
     return seen
 
 
+def view_of_shape(name: str, array: Any, dtype: str, shape: tuple[int, ...], stream: Any) -> nat.ArrayView:
+    seen = view(name, array, [dtype], [len(shape)], stream)
+    if seen.shape != shape:
+        raise OperandError(f"`{name}` has the shape {seen.shape}, but must have the shape {shape}.")
+    return seen
+
+
+def scratch(shape: tuple[int, ...], dtype: str, like: nat.ArrayView, stream: Any) -> nat.ArrayView:
+    """A contiguous array in a workspace, for launches with `like` on this stream."""
+    element = element_of(dtype)
+    strides = tuple(element.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    memory = nat.workspace(shape[0] * strides[0], like, stream=stream)
+    return dataclasses.replace(memory, shape=shape, strides=strides, element=element)
+
+
 @functools.cache
 def element_of(dtype: str) -> Any:
     """The `element` of a view that holds the type of this name."""
@@ -72,13 +89,13 @@ def require_rows(**arrays: nat.ArrayView) -> None:
             )
 
 
-def _require_whole_rows(out: nat.ArrayView) -> None:
+def _require_whole_rows(out: nat.ArrayView, name: str) -> None:
     """Refuses a caller's `out` whose neighbours TMA would overwrite. Those of a new array are its own padding."""
     width = out.shape[-2] if out.strides[-2] == out.itemsize and not has_rows(out) else out.shape[-1]
     if 0 not in out.shape and width * out.itemsize % ALIGNMENT:
         raise OperandError(
-            f"`out` has {width} adjacent elements of {out.itemsize} B, but TMA writes {ALIGNMENT} B at a time, and so "
-            f"would overwrite what follows them. Leave `out` out, or pad to a multiple of {ALIGNMENT // out.itemsize}."
+            f"`{name}` has {width} adjacent elements of {out.itemsize} B, but TMA writes {ALIGNMENT} B at a time, and "
+            f"so would overwrite what follows them. Leave it out, or pad to a multiple of {ALIGNMENT // out.itemsize}."
         )
 
 
@@ -103,28 +120,32 @@ def require_on(device: Any, **arrays: nat.ArrayView) -> None:
 
 
 def output(
-    out: Any, shape: tuple[int, ...], dtype: str, stream: Any = None, **inputs: nat.ArrayView
+    out: Any, shape: tuple[int, ...], dtype: str, stream: Any, inputs: Mapping[str, nat.ArrayView], name: str = "out"
 ) -> tuple[Any, nat.ArrayView]:
     """A result for TMA to write, and its view: `out` once it is checked, or else a new array like the first input."""
     if out is None:
         out = empty(next(iter(inputs.values())), shape, dtype, stream)
         return out, nat.ArrayView.of(out)
-    seen = view("out", out, [dtype], [len(shape)], stream)
-    require_writable(seen, shape, **inputs)
-    _require_whole_rows(seen)
+    seen = view(name, out, [dtype], [len(shape)], stream)
+    require_writable(seen, shape, name, **inputs)
+    _require_whole_rows(seen, name)
     return out, seen
 
 
-def require_writable(out: nat.ArrayView, shape: tuple[int, ...], **inputs: nat.ArrayView) -> None:
+def require_writable(out: nat.ArrayView, shape: tuple[int, ...], name: str = "out", /, **inputs: nat.ArrayView) -> None:
     if out.shape != shape:
-        raise OperandError(f"`out` has the shape {out.shape}, but the result has the shape {shape}.")
+        raise OperandError(f"`{name}` has the shape {out.shape}, but the result has the shape {shape}.")
     if out.readonly:
-        raise OperandError("`out` is read-only.")
+        raise OperandError(f"`{name}` is read-only.")
     if 0 not in shape and not _is_distinct(out.shape, out.strides, out.itemsize):
-        raise OperandError(f"Elements of `out` share memory: it has the shape {shape} and strides of {out.strides} B.")
-    for name, other in inputs.items():
-        if overlap(out, other):
-            raise OperandError(f"`out` overlaps `{name}`, which is still read while it is written. Use another array.")
+        raise OperandError(
+            f"Elements of `{name}` share memory: it has the shape {shape} and strides of {out.strides} B."
+        )
+    for other, array in inputs.items():
+        if overlap(out, array):
+            raise OperandError(
+                f"`{name}` overlaps `{other}`, which is still read while it is written. Use another array."
+            )
 
 
 def empty(like: Any, shape: Sequence[int], dtype: str, stream: Any = None, for_tma: bool = True) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import numba_archtarget as nat
 
 from . import operands
+from .dispatch import is_for_pytorch
 from .tma_transpose import SWIZZLE, turn
 
 TILES = {1: (128, 128), 2: (64, 128), 4: (64, 64), 8: (64, 32)}  # 16 KB, by the size of an element
@@ -30,11 +31,15 @@ def as_stored(name: str, array: nat.ArrayView) -> tuple[nat.ArrayView, bool]:
 
 def transpose(array: Any, out: Any = None, *, stream: Any = None) -> Any:
     """Returns a copy of a matrix, or of a batch, with the last two axes swapped. Elements take 1, 2, 4 or 8 bytes."""
+    if is_for_pytorch(array):
+        from . import pytorch_calls
+
+        return pytorch_calls.transpose(array, out, stream)
     source = operands.view("array", array, None, [2, 3], stream)
     if source.itemsize not in TILES:
         raise operands.OperandError(f"`array` holds {source.dtype}, but TMA moves elements of 1, 2, 4 or 8 bytes.")
     *batch, rows, columns = source.shape
-    out, target = operands.output(out, (*batch, columns, rows), source.dtype, stream, array=source)
+    out, target = operands.output(out, (*batch, columns, rows), source.dtype, stream, {"array": source})
     if 0 in source.shape:
         return out
     (source, source_by_rows), (target, target_by_rows) = as_stored("array", source), as_stored("out", target)

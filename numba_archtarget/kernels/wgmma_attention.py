@@ -30,16 +30,16 @@ from numba_archtarget.device import (
 from numba_archtarget.device.loops import dynamic_range
 
 STRIP = 64  # the rows of one consumer
-KEYS = 128  # in one step
 LOWEST = -3.4028234e38  # finite, so that a row whose keys are all masked so far gets weights of 0, not NaN
 HEADROOM = 7.9  # weights may grow by 2 ** HEADROOM before a row is rescaled
 BOOST = 8  # float16 weights are 2 ** BOOST times larger, so that small ones survive. With HEADROOM they stay finite.
 FAR = 4096  # up to here, float32 holds an exponent more precisely than float16 holds a weight
-CHUNK = 4096  # the keys that one accumulator sums, in a long sequence
+CHUNK = 32  # the steps that one accumulator sums, in a long sequence
+LN_2 = math.log(2)
 
 
 class Config(NamedTuple):
-    head_size: int  # 64 or 128. TMA fills smaller heads up with zeros.
+    head_size: int  # 64, 128 or 256. TMA fills smaller heads up with zeros.
     consumers: int
     stages: int
     ping_pong: bool  # the consumers alternate at the tensor cores, so that their softmaxes do not coincide
@@ -49,6 +49,11 @@ class Config(NamedTuple):
     @property
     def rows(self) -> int:
         return STRIP * self.consumers
+
+    @property
+    def keys(self) -> int:
+        """Those of one step."""
+        return 128 if self.head_size <= 128 else 64
 
     @property
     def threads(self) -> int:
@@ -61,13 +66,7 @@ class Problem(NamedTuple):
     batches: Any
     heads: Any  # of `q`, in one batch
     group: Any  # heads of `q` for each of `k`
-    queries: Any
-    keys: Any
     section: Any  # heads whose tiles run together, so that their keys stay in L2
-
-    def last_keys(self, end: int, causal: bool) -> Any:
-        """The first key of the last block of keys that the queries before `end` see."""
-        return ((min(end, self.keys) if causal else self.keys) - 1) & -KEYS
 
 
 class Softmax(NamedTuple):
@@ -130,15 +129,32 @@ def restore(memory: Any, like: Any) -> Any:
 
 
 def forward(
-    q: Any, k: Any, v: Any, out: Any, problem: Problem, scale: Any, causal: nat.Constant, config: nat.Constant
+    q: Any,
+    k: Any,
+    v: Any,
+    out: Any,
+    lse: Any,
+    problem: Problem,
+    scale: Any,
+    rules: Any,
+    functions: nat.Constant,
+    balanced: nat.Constant,
+    config: nat.Constant,
 ) -> None:
-    """The maps are (batch, heads, sequence, head size). `scale` is positive, and includes log2(e)."""
-    head_size, consumers, stages, ping_pong, long, negate = config
-    q_ring = pipeline.ring(2, tiles.layout((config.rows, head_size), q.dtype, 128), consumers=consumers, sync=False)
-    k_ring = pipeline.ring(stages, tiles.layout((KEYS, head_size), k.dtype, 128), consumers=consumers, sync=False)
-    v_ring = pipeline.ring(stages, tiles.layout((KEYS, head_size), v.dtype, 128), consumers=consumers)
-    staging = tiles.allocate((consumers, STRIP, head_size), out.dtype, 128)
-    work = schedules.Causal(problem.batches, problem.heads, problem.queries, config.rows, problem.section, causal)
+    """The maps are (batch, heads, sequence, head size), and `lse` is None or an array of (batch, heads, queries).
+
+    `scale` takes a score to base 2, and is positive. `rules` are those of `attention_rules.py`.
+    """
+    (head_size, consumers, stages, ping_pong, long, negate), keys = config, config.keys
+    q_tile, kv_tile = (
+        tiles.layout((config.rows, head_size), q.dtype, 128),
+        tiles.layout((keys, head_size), k.dtype, 128),
+    )
+    q_ring = pipeline.ring(2 if head_size <= 128 else 1, q_tile, consumers=consumers, sync=False)
+    k_ring = pipeline.ring(stages, kv_tile, consumers=consumers, sync=False)
+    v_ring = pipeline.ring(stages, kv_tile, consumers=consumers)
+    staging = tiles.allocate((consumers, STRIP, min(head_size, 128)), out.dtype, 128)
+    work = schedules.Causal(problem.batches, problem.heads, rules.rows, config.rows, problem.section, balanced)
     role = warpgroup.specialize(consumers, producer_registers=24 if consumers == 2 else 32)
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()  # only now, or the next kernel could overlap the previous one
@@ -146,62 +162,69 @@ def forward(
     # The first step has no block before it. Its values come from outside `v`, and its result goes outside `out`.
     if role.producer:
         if warpgroup.elect():
-            before = 0, 0, -KEYS, 0
+            before = 0, 0, -keys, 0
             for tile in work:
                 batch, head, top = tile.origin
                 q_ring.load((q, (batch, head, top, 0)))
-                key_head = head // problem.group
-                for key in dynamic_range(problem.last_keys(top + config.rows, causal), -1, -KEYS):
-                    origin = batch, key_head, key, 0
+                key_head, span = head // problem.group, rules.span(batch, head, top, config.rows, keys)
+                for index in dynamic_range(span.count):
+                    origin = batch, key_head, span.step(index, keys)[0], 0
                     k_ring.load((k, origin))
                     v_ring.load((v, before))
                     before = origin
             v_ring.load((v, before))
         return
 
-    order, destination = pipeline.ping_pong(role, ping_pong), (0, 0, problem.queries, 0)
-    scores, acc = wgmma.accumulator(STRIP, KEYS), wgmma.accumulator(STRIP, head_size)
-    weights, zero = fragments.full((STRIP, KEYS), 0, v.dtype), fragments.full((STRIP, 1), 0)
-    normalizer = zero
+    order, destination = pipeline.ping_pong(role, ping_pong), (0, 0, rules.rows, 0)
+    scores, acc = wgmma.accumulator(STRIP, keys), wgmma.accumulator(STRIP, head_size)
+    weights, zero = fragments.full((STRIP, keys), 0, v.dtype), fragments.full((STRIP, 1), 0)
+    normalizer, boost = zero, BOOST if v.dtype == types.float16 else 0
     if long:  # the first index is a run-time value, which keeps the array out of the registers
         totals = cuda.local.array((2, 4 + head_size // 2), float32)
     for tile in work:
         batch, head, top = tile.origin
-        last, top = problem.last_keys(top + config.rows, causal), top + STRIP * role.index
-        seen_by_all = min(top + 1, problem.keys) if causal else problem.keys
+        span, top = rules.span(batch, head, top, config.rows, keys), top + STRIP * role.index
+        place = rules.place(batch, head, fragments.row_indices(STRIP, top))
         softmax = Softmax(zero + LOWEST, zero, zero - math.inf, fragments.full((STRIP, 4), 0))
         query = q_ring.wait().tiles[0].rows(STRIP * role.index, STRIP)
-        for key in dynamic_range(last, -1, -KEYS):
-            k_tile = k_ring.wait().tiles[0]
+        for index in dynamic_range(span.count):
+            step, k_tile, remaining = span.step(index, keys), k_ring.wait().tiles[0], span.count - 1 - index
             order.wait()
             wgmma.mma(scores, query, k_tile.T, accumulate=False, negate=negate)
             wgmma.mma(acc, weights, v_ring.wait().tiles[0])  # of the step before
             order.pass_on()
             wgmma.wait(1)
             k_ring.release()
-            if key + KEYS > seen_by_all:
-                seen = np.minimum(fragments.row_indices(STRIP, top + 1), problem.keys) if causal else problem.keys
-                scores.assign(scores.mask(seen - key, -math.inf))
+            if q_ring.stages == 1 and remaining == 0:  # the next queries cannot load before this
+                q_ring.release()
+            if functions.changes_scores:
+                scores.assign(rules.scored(scores, place, step[0], functions)[0])
+            rules.hide(scores, place, span, step, functions)
             highest, factor = scores.row_max(), zero + 1
             rescales = (highest > softmax.limit).any_in_warp()  # rare after a tile's first step
             if rescales:
-                softmax, factor = softmax.raised(scores, highest, scale, BOOST if v.dtype == types.float16 else 0)
+                softmax, factor = softmax.raised(scores, highest, scale, boost)
             exact = fragments.apply(approx.exp2, scores * scale - softmax.shift)
             softmax = softmax._replace(sums=softmax.sums * factor + exact.row_sum(partial=True))
             wgmma.wait()
             v_ring.release()
             weights = exact.astype(v.dtype)
-            if key == last:  # `acc` is the whole of the tile before
+            if index == 0:  # `acc` is the whole of the tile before
                 tma.store(out, destination, acc * normalizer, via=staging[role.index])
                 acc.assign(0)
             else:
                 if rescales:
                     acc *= factor
-                if long and key % CHUNK == 0:
-                    softmax = softmax.chunk_ended(totals[tile.wave & 1], acc, scale, key + CHUNK >= last, key == 0)
-        q_ring.release()
-        normalizer = fragments.apply(approx.reciprocal, softmax.sums.row_sum())
-        destination = batch, head, top if top >= 0 else problem.queries, 0  # TMA stores take no negative origin
+                if long and remaining % CHUNK == 0:
+                    softmax = softmax.chunk_ended(totals[tile.wave & 1], acc, scale, index <= CHUNK, remaining == 0)
+        if q_ring.stages > 1:
+            q_ring.release()
+        total = softmax.sums.row_sum()
+        normalizer = np.where(total == 0, 0, fragments.apply(approx.reciprocal, total))  # a row may see no key
+        if lse is not None:
+            level = (fragments.apply(approx.log2, total) - boost + softmax.peak * scale) * LN_2
+            fragments.where(total == 0, -math.inf, level).store(lse[batch, head], (top,))
+        destination = batch, head, top if top >= 0 else rules.rows, 0  # TMA stores take no negative origin
 
     wgmma.mma(acc, weights, v_ring.wait().tiles[0])
     wgmma.wait()

@@ -3,7 +3,7 @@ import runpy
 import pytest
 from support import ROOT
 
-EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if path.name >= "07"]
+EXAMPLES = [path for path in sorted((ROOT / "examples").glob("*.py")) if "07" <= path.name < "12"]
 
 
 @pytest.mark.gpu(target="sm_90a")

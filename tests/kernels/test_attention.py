@@ -10,22 +10,25 @@ from kernel_support import (
     numpy_type,
     written,
 )
+from numba import typeof
 from numba.cuda import types
 from support import real_gpu, sized, thinned
 
 import numba_archtarget as nat
 from numba_archtarget.kernels import OperandError, attention
-from numba_archtarget.kernels.attention import (
+from numba_archtarget.kernels.attention_arguments import Options, checked
+from numba_archtarget.kernels.attention_plan import (
     LONG,
     NARROW,
     NARROW_TALL,
     WIDE,
+    WIDEST,
     as_rows,
     causal_section,
     choose,
     exponent_scale,
 )
-from numba_archtarget.kernels.wgmma_attention import CHUNK, KEYS, STRIP, Problem, kernel_for
+from numba_archtarget.kernels.wgmma_attention import CHUNK, STRIP, Problem, kernel_for
 
 SEQUENCE_FIRST = (0, 2, 1, 3)
 
@@ -33,7 +36,7 @@ SEQUENCE_FIRST = (0, 2, 1, 3)
 @pytest.mark.filterwarnings("error::numba_archtarget.PerformanceWarning")
 @pytest.mark.parametrize(
     ("config", "causal", "dtype"),
-    [(WIDE, True, "bfloat16"), (NARROW, False, "float16"), (NARROW_TALL, True, "bfloat16")],
+    [(WIDE, True, "bfloat16"), (NARROW, False, "float16"), (NARROW_TALL, True, "bfloat16"), (WIDEST, True, "float16")],
 )
 def test_nothing_spills_or_is_serialised(config, causal, dtype):
     compiled = build(config, causal, dtype)
@@ -51,13 +54,25 @@ def test_long_sequences_keep_their_totals_in_local_memory():
 
 @pytest.mark.parametrize("scale", [0.0, 1e-60, -2.0, 1e39])
 def test_the_kernels_scale_is_positive_and_finite(scale):
-    assert 0 < exponent_scale(scale) < np.inf
+    assert 0 < exponent_scale(call_with(scale=scale)) < np.inf
+
+
+def call_with(**options):
+    return checked(*[described((1, 1, 8, 64))] * 3, Options(**options), None)
 
 
 def build(config, causal, dtype):
-    maps = [nat.tensor_map_type(dtype, (1, 1, rows, 64)) for rows in (config.rows, KEYS, KEYS, STRIP)]
+    maps = [nat.tensor_map_type(dtype, (1, 1, rows, 64)) for rows in (config.rows, config.keys, config.keys, STRIP)]
     problem = types.NamedUniTuple(types.int32, len(Problem._fields), Problem)
-    signature = (*maps, problem, types.float32, nat.Constant(causal), nat.Constant(config))
+    call = call_with(causal=causal)
+    signature = (
+        *maps,
+        types.none,
+        problem,
+        types.float32,
+        typeof(call.rules),
+        *map(nat.Constant, (call.functions, causal, config)),
+    )
     return nat.compile(kernel_for(config.threads), signature)
 
 
@@ -91,7 +106,7 @@ def test_heads_become_rows_only_where_they_follow_one_another(rows):
         ({"q": described((2, 3, 16, 64))}, "a multiple of those of `k`"),
         ({"q": described((2, 4, 16, 128))}, "the same head size"),
         ({"v": described((2, 2, 31, 64))}, "the same heads and sequence"),
-        ({"v": described((2, 2, 32, 256))}, "a head size is 1 to 128"),
+        ({"v": described((2, 2, 32, 264))}, "a head size is 1 to 256"),
         ({"k": described((2, 2, 0, 64)), "v": described((2, 2, 0, 64))}, "at least one key"),
         ({"k": described((2, 2, 32, 64), strides=(8192, 4096, 2, 64))}, "`k` .* adjacent elements"),
         ({"v": described((2, 2, 32, 60))}, "`v` .* multiple of 8 elements"),
@@ -210,8 +225,8 @@ def test_long_sequences_of_several_tiles(causal):
 
 @hopper
 def test_keys_that_are_summed_in_chunks(monkeypatch):
-    monkeypatch.setitem(LONG, "float16", CHUNK)
-    q, k, v = drawn("float16", 1, 1, 1, 8, CHUNK + 200, 64)
+    monkeypatch.setitem(LONG, "float16", CHUNK * NARROW.keys)
+    q, k, v = drawn("float16", 1, 1, 1, 65, CHUNK * NARROW.keys + 200, 64)
     k *= np.linspace(0.5, 2, k.shape[2], dtype=k.dtype)[:, None]  # the peak rises from chunk to chunk
     assert_right(q, k, v, causal=False)
 

@@ -18,7 +18,7 @@ from support import sized, thinned
 
 import numba_archtarget as nat
 from numba_archtarget.kernels import OperandError, grouped_matmul
-from numba_archtarget.kernels.grouped_matmul import COSTS, NARROW, PAIRED, WIDE, choose, launch
+from numba_archtarget.kernels.grouped_matmul import COSTS, NARROW, PAIRED, WIDE, choose, launch, launch_outer
 from numba_archtarget.kernels.wgmma_grouped_matmul import DEPTH, ROWS, STRIP, multiply
 
 BY_COLUMNS = (0, 2, 1)
@@ -112,3 +112,13 @@ def test_a_graph_follows_offsets_that_change_on_the_device():
         graph.replay()
         expected = [part.double() @ matrix.double().T for part, matrix in zip(a.split(sizes), weights, strict=True)]
         torch.testing.assert_close(out.double(), torch.cat(expected), rtol=2**-8, atol=1e-3)
+
+
+@hopper
+def test_the_gradient_of_the_matrices_sums_only_each_groups_rows():
+    a, b = (np.random.default_rng(width).integers(-2, 3, (200, width)).astype(np.float16) for width in (136, 72))
+    a[150:], b[150:] = np.nan, np.inf
+    out, ends = Framed(np.ones((4, 136, 72), np.float16)), np.array([70, -3, 134, 150])
+    launch_outer(Framed(a).view, Framed(b).view, nat.ArrayView.of(cuda.to_device(ends)), out.view)
+    expected = [a[start:end].T @ b[start:end] for start, end in [(0, 70), (70, 70), (70, 134), (134, 150)]]
+    np.testing.assert_array_equal(out.read(), expected)

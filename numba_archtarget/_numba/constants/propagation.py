@@ -47,6 +47,7 @@ class Folder:
     def __init__(self, state: Any, plain: bool, rewrite: bool = True, only: set[str] | None = None) -> None:
         self.state, self.func_ir, self.plain, self.rewrite, self.only = state, state.func_ir, plain, rewrite, only
         self.known: dict[str, Any] = {}
+        self.attributes: dict[str, Any] = {}  # the expression behind each variable that holds an attribute
         self.types = EarlyTypes(state)
         self.order: dict[int, int] = {}  # the position of each block that the walk has passed
         self.live = {min(self.func_ir.blocks)}
@@ -99,6 +100,8 @@ class Folder:
 
     def _fold(self, statement: Any, label: int) -> None:
         source = statement.value
+        if getattr(source, "op", None) == "getattr":
+            self.attributes[statement.target.name] = source
         value = self._value_of(source, label)
         if value is UNKNOWN:
             return
@@ -151,6 +154,9 @@ class Folder:
         if not isinstance(source, ir.expr_types):
             return UNKNOWN
         match source.op:
+            case "binop" if source.fn in (operator.is_, operator.is_not) and self.value(source.rhs) is None:
+                is_none = self._is_none(source.lhs)
+                return is_none if is_none is UNKNOWN else is_none == (source.fn is operator.is_)
             case "binop":
                 return self._apply(source.fn, source.lhs, source.rhs)
             case "inplace_binop":
@@ -177,6 +183,17 @@ class Folder:
     def _apply(self, function: Any, *variables: Any) -> Any:
         operands = list(map(self.value, variables))
         return UNKNOWN if any(operand is UNKNOWN for operand in operands) else evaluate(function, *operands)
+
+    def _is_none(self, variable: Any) -> Any:
+        """Beside constants, it is known of a struct's field, whose type says it."""
+        if (value := self.value(variable)) is not UNKNOWN:
+            return value is None
+        read = self.attributes.get(variable.name)
+        if read and not self.plain and isinstance(kind := self.types.of(read.value), types.BaseNamedTuple):
+            field = kind[kind.fields.index(read.attr)] if read.attr in kind.fields else None
+            if field is not None and not isinstance(field, types.Optional | ConstantType):
+                return field == types.none
+        return UNKNOWN
 
     def _attribute(self, variable: Any, name: str, loc: Any) -> Any:
         owner = self.value(variable)
