@@ -1,13 +1,27 @@
 """`attention` and `attention_backward`, which check their arguments, allocate their results and choose the kernels."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numba_archtarget as nat
 
 from . import attention_arguments, attention_plan, backward_plan, decode_plan, operands
-from .attention_arguments import Options, with_batch
+from .attention_arguments import Call, Options, with_batch
 from .dispatch import is_for_pytorch
+from .planning import remember
+
+
+class _Plan(NamedTuple):
+    """How to run `attention` on any arrays of three layouts. It keeps none of them alive."""
+
+    device: Any
+    shape: tuple[int, ...]
+    lse_shape: tuple[int, ...]
+    dtype: str
+    launch: attention_plan.Launch | None  # None if the result is empty
+
+
+_plans: dict[Hashable, _Plan] = {}
 
 
 def attention(
@@ -67,18 +81,66 @@ def attention(
 
         cache = {"key_lengths": key_lengths, "page_table": page_table}
         return pytorch_calls.attention((q, k, v), out, stream, options, cache, return_lse)
-    call = attention_arguments.checked(q, k, v, options, stream, key_lengths, page_table)
-    shape, inputs = (*call.q.shape[:3], call.v.shape[3]), call.inputs
-    out, out_view = operands.output(out, call.as_given(shape), call.q.dtype, stream, inputs)
-    operands.require_rows(out=out_view)
-    lse = operands.empty(call.q, call.as_given(shape[:3]), "float32", stream, for_tma=False) if return_lse else None
-    if 0 not in shape:
-        operands.require_hopper("attention", **inputs, out=out_view)
-        levels = with_batch(nat.ArrayView.of(lse), call.is_packed) if return_lse else None
-        (decode_plan if decode_plan.suits(call) else attention_plan).launch(
-            call, with_batch(out_view, call.is_packed), levels
+    key = None
+    if out is None and all(
+        x is None for x in (window, score_mod, mask_mod, query_offsets, key_offsets, key_lengths, page_table)
+    ):
+        key, addresses = _key(q, k, v, options, return_lse, stream)
+    plan = _plans.get(key) if key else None
+    if plan and plan.device is nat.current_device():
+        out = operands.empty(q, plan.shape, plan.dtype, stream)
+        addresses.append(nat.ArrayView.peek(out)[1])
+    else:
+        call = attention_arguments.checked(q, k, v, options, stream, key_lengths, page_table)
+        out, plan, addresses = _plan(call, out, return_lse)
+        _hand_over((q, k, v, out), call)
+        if key:
+            remember(_plans, key, plan)
+    lse = operands.empty(q, plan.lse_shape, "float32", stream, for_tma=False) if return_lse else None
+    if plan.launch:
+        plan.launch(
+            addresses, with_batch(nat.ArrayView.of(lse), len(plan.shape) == 3) if return_lse else None, q, stream
         )
     return (out, lse) if return_lse else out
+
+
+def _hand_over(arrays: Sequence[Any], call: Call) -> None:
+    """A launch by addresses does not tell a DLPack array that it runs on the current stream of another array."""
+    views = *call[:3], nat.ArrayView.of(arrays[3])
+    current = next((each.current_stream for each in views if each.current_stream), None)
+    if call.stream is None and current:
+        for array, view in zip(arrays, views, strict=True):
+            if view.current_stream is None:
+                nat.ArrayView.of(array, current())
+
+
+def _key(q: Any, k: Any, v: Any, options: Options, return_lse: bool, stream: Any) -> tuple[Hashable, list[int]]:
+    """What the plan of a call with no other arrays depends on, or None if it is not to be kept, and the addresses."""
+    causal, scale, _, align, softcap = options[:5]
+    are_plain = type(causal) is bool and type(align) is str and {type(scale), type(softcap)} <= {int, float, type(None)}
+    if not are_plain or options.score_args != () or options.mask_args != () or not type(q) is type(k) is type(v):
+        return None, []
+    try:
+        _, addresses, layouts = zip(*(nat.ArrayView.peek(each, stream) for each in (q, k, v)), strict=True)
+    except TypeError:  # the checks name the argument that is no array
+        return None, []
+    if any(address % operands.ALIGNMENT for address in addresses):
+        return None, []
+    return (layouts, causal, scale, align, softcap, bool(return_lse)), [*addresses]
+
+
+def _plan(call: Call, out: Any, has_lse: bool) -> tuple[Any, _Plan, list[int]]:
+    """The result, the plan, and the addresses that its launch takes."""
+    shape, inputs = (*call.q.shape[:3], call.v.shape[3]), call.inputs
+    out, view = operands.output(out, call.as_given(shape), call.q.dtype, call.stream, inputs)
+    operands.require_rows(out=view)
+    plan = _Plan(None, call.as_given(shape), call.as_given(shape[:3]), call.q.dtype, None)
+    if 0 not in shape:
+        operands.require_hopper("attention", **inputs, out=view)
+        view = with_batch(view, call.is_packed)
+        launch = decode_plan.plan(call, view) if decode_plan.suits(call) else attention_plan.plan(call, view, has_lse)
+        plan = plan._replace(device=nat.current_device(), launch=launch)
+    return out, plan, [each.address for each in (*call[:3], view)]
 
 
 def attention_backward(

@@ -1,6 +1,9 @@
 """Chooses a configuration of the kernel in `wgmma_attention.py`, and launches it."""
 
+import functools
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,8 +11,11 @@ import numba_archtarget as nat
 
 from . import mask_plan
 from .attention_arguments import Call
+from .planning import at
 from .wgmma_attention import STRIP, Config, Problem, kernel_for
 
+# It takes the addresses of q, k, v and out, the log-sum-exp or None, an array whose library allocates, and the stream.
+Launch = Callable[[Sequence[int], nat.ArrayView | None, Any, Any], None]
 # Up to this many keys, what the tensor cores drop from one sum is at most about the result's last place.
 LONG = {"float16": 1 << 14, "bfloat16": 1 << 17}
 _LEAST_SCALE, _GREATEST_SCALE = 2.0**-149, float(np.finfo(np.float32).max)
@@ -19,6 +25,7 @@ WIDEST = Config(head_size=256, consumers=2, stages=2, ping_pong=False)
 WIDE = Config(head_size=128, consumers=2, stages=2, ping_pong=False)
 NARROW = Config(head_size=64, consumers=2, stages=4, ping_pong=False)
 NARROW_TALL = Config(head_size=64, consumers=3, stages=4, ping_pong=True)
+_MANY_WAVES = 256
 TALL_SPEEDUP = 1.2  # per row: a third consumer fills the gaps that narrow heads leave in the tensor cores' work
 
 
@@ -39,6 +46,34 @@ def causal_section(all_heads: int, bytes_per_head: float, l2_bytes: int) -> int:
     return all_heads if sections <= 1 else math.ceil(all_heads / (2 * math.ceil(sections / 2)))
 
 
+def section_for(call: Call, all_heads: int, tiles: int, bytes_per_head: float, device: Any) -> int:
+    """The heads of a section of `schedules.Causal`, where each head has this many `tiles`."""
+    if not call.is_banded:
+        return 1
+    return _best_balanced(causal_section(all_heads, bytes_per_head, device.l2_bytes), all_heads, tiles, device.sm_count)
+
+
+@functools.lru_cache(maxsize=256)
+def _best_balanced(fitting: int, all_heads: int, tiles: int, blocks: int) -> int:
+    """Sections of about one wave would give some blocks all the long tiles, so a few sizes are tried."""
+    if all_heads * tiles > _MANY_WAVES * blocks:
+        waves = fitting * tiles / blocks
+        return fitting * (2 if 0.8 < waves < 1.2 else 1)
+    sizes = dict.fromkeys(min(math.ceil(fitting * factor), all_heads) for factor in (1, 0.5, 1.5, 2, 3))
+    return min(sizes, key=lambda size: busiest(size, all_heads, tiles, blocks) * (1 + 0.01 * abs(size / fitting - 1)))
+
+
+def busiest(section: int, all_heads: int, tiles: int, blocks: int) -> float:
+    """The most steps that a block takes under a causal mask, in the order of `schedules.Causal`."""
+    number = np.arange(all_heads * tiles)
+    which, within = np.divmod(number, section * tiles)
+    heads_left = all_heads - which * section
+    rank = within // np.minimum(section, heads_left)
+    steps = np.where((heads_left - 1) // section % 2, rank + 1, tiles - rank) + 1  # a tile's end takes about one
+    wave, place = np.divmod(number, blocks)
+    return np.bincount(np.where(wave % 2, blocks - 1 - place, place), steps).max()
+
+
 def as_rows(array: nat.ArrayView, group: int) -> nat.ArrayView | None:
     """The array with the rows of each `group` heads as those of one head, if its strides allow that."""
     (batch, heads, rows, width), (batch_stride, head_stride, row_stride, step) = array.shape, array.strides
@@ -54,12 +89,12 @@ def exponent_scale(call: Call) -> np.float32:
     return np.float32(min(max(abs(scale) * math.log2(math.e), _LEAST_SCALE), _GREATEST_SCALE))
 
 
-def launch(call: Call, out: nat.ArrayView, lse: nat.ArrayView | None) -> None:
-    """Starts the kernel on arrays that have been checked, none of them empty."""
+def plan(call: Call, out: nat.ArrayView, has_lse: bool) -> Launch:
+    """The arrays have been checked, and none of them is empty. With a `mask_mod`, the plan is good for one launch."""
     q, k, v = call[:3]
     group, is_plain = q.shape[1] // k.shape[1], call.functions.score_mod is None and call.functions.mask_mod is None
     # Where all queries are alike, heads that share their keys can share a tile, which matters when each has few.
-    may_share = group > 1 and is_plain and not call.is_banded and lse is None
+    may_share = group > 1 and is_plain and not call.is_banded and not has_lse
     if may_share and (long_q := as_rows(q, group)) and (long_out := as_rows(out, group)):
         q, out, group = long_q, long_out, 1
         call = call._replace(q=q, rules=call.rules._replace(rows=np.int32(q.shape[2])))
@@ -71,14 +106,20 @@ def launch(call: Call, out: nat.ArrayView, lse: nat.ArrayView | None) -> None:
     config = config._replace(long=keys > LONG[q.dtype], negate=bool(call.rules.scale < 0 and not changes_scores))
     rules, functions = mask_plan.for_tiles(call, config.rows, config.keys)
     bytes_per_head = keys * (q_size + v_size) * k.itemsize / group
-    section = causal_section(all_heads, bytes_per_head, device.l2_bytes) if call.is_banded else 1
+    section = section_for(call, all_heads, -(-queries // config.rows), bytes_per_head, device)
     problem = Problem(*map(np.int32, (batch, heads, group, section)))
     heights = config.rows, config.keys, config.keys, STRIP
-    maps = [
-        nat.TensorMap(array, (1, 1, rows, 64), padded=array is out)
-        for array, rows in zip((q, k, v, out), heights, strict=True)
-    ]
+    arrays = q, k, v, out
+    maps = [nat.TensorMap(at(x, 0), (1, 1, n, 64), padded=x is out) for x, n in zip(arrays, heights, strict=True)]
     grid = min(device.sm_count, all_heads * math.ceil(queries / config.rows))
-    scale = exponent_scale(call)
-    start = kernel_for(config.threads).configure(grid, config.threads, call.stream, dependent=True)
-    start(*maps, lse, problem, scale, rules, functions, bool(call.is_banded), config)
+    kernel, rest = (
+        kernel_for(config.threads),
+        (problem, exponent_scale(call), rules, functions, bool(call.is_banded), config),
+    )
+
+    def launch(addresses: Sequence[int], lse: nat.ArrayView | None, like: Any, stream: Any) -> None:
+        kernel.configure(grid, config.threads, stream, dependent=True)(
+            *map(nat.TensorMap.at, maps, addresses), lse, *rest
+        )
+
+    return launch

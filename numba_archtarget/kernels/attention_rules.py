@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import int32, int64
+from numba import int32
 
 import numba_archtarget as nat
 from numba_archtarget.device import approx, fragments
@@ -98,9 +98,14 @@ class Rules(NamedTuple):
     def bound(self, batch: int, row: int, is_stop: bool) -> Any:
         """The first column that a row sees, or that after its last. Neither falls as the row grows."""
         top, rows, left, columns = self.sequence(batch)
-        position = int64(row - top) + self.at_end * (columns - rows)
-        bound = position + self.after + 1 if is_stop else position - self.before
-        return left + int32(min(max(bound, 0), columns if row >= top or self.row_offsets is None else 0))
+        position = int32(row - top) + self.at_end * (columns - rows)
+        # In this order, nothing overflows.
+        bound = (
+            min(position, columns - 1 - self.after) + self.after + 1
+            if is_stop
+            else max(position, self.before) - self.before
+        )
+        return left + min(max(bound, 0), columns if row >= top or self.row_offsets is None else 0)
 
     def span(self, batch: int, head: int, top: int, height: int, width: int) -> Span:
         upper, lower = min(max(top, 0), self.rows - 1), min(top + height, self.rows) - 1

@@ -8,7 +8,7 @@ import numba_archtarget as nat
 
 from . import mask_plan
 from .attention_arguments import Call
-from .attention_plan import causal_section
+from .attention_plan import section_for
 from .operands import rounded_up, scratch
 from .wgmma_attention_backward import FACT_ROWS, FACT_THREADS, ROWS, STRIP, THREADS, Config, Problem, kernel, row_facts
 
@@ -52,7 +52,7 @@ def _launch(
     (batch, heads, rows, _), device = own[0].shape, nat.current_device()
     rules, functions = mask_plan.for_tiles(call, ROWS, config.width, rows_are_keys)
     bytes_per_head = sum(np.prod(each.shape[1:]) * each.itemsize for each in other) / heads
-    section = causal_section(batch * heads, bytes_per_head, device.l2_bytes) if call.is_banded else 1
+    section = section_for(call, batch * heads, -(-rows // ROWS), bytes_per_head, device)
     problem = Problem(*map(np.int32, (batch, heads, call.q.shape[1] // call.k.shape[1], section)))
 
     def maps(arrays: Sequence[nat.ArrayView], height: int) -> tuple[nat.TensorMap, ...]:

@@ -1,15 +1,18 @@
 """Chooses how to split the keys among blocks, and launches the kernels in `wgmma_decode.py`."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 import numba_archtarget as nat
 
 from .attention_arguments import Call
-from .attention_plan import LONG, exponent_scale
+from .attention_plan import LONG, Launch, exponent_scale
 from .operands import scratch
-from .wgmma_decode import COMBINE_THREADS, COMBINED_COLUMNS, KEYS, MOST_PARTS, ROWS, THREADS, combine, decode
+from .planning import at
+from .wgmma_decode import COMBINED_COLUMNS, KEYS, MOST_PARTS, ROWS, THREADS, combine, decode
 
 _STAGES = {64: 6, 128: 3, 256: 3}  # two blocks share an SM, except with the largest heads
 _FEWEST_KEYS = 128  # of a part
@@ -31,24 +34,25 @@ def parts_of(tiles: int, keys: int, resident_blocks: int, dtype: str) -> int:
     return min(parts, MOST_PARTS)
 
 
-def launch(call: Call, out: nat.ArrayView, lse: nat.ArrayView | None) -> None:
-    q, k, v, rules, functions, stream, lengths, table = call
+def plan(call: Call, out: nat.ArrayView) -> Launch:
+    q, k, v, rules, functions, _, lengths, table = call
     (batch, heads, queries, _), (key_heads, page_size), head_size = q.shape, k.shape[1:3], call.head_size
     group = heads // key_heads
     tiles = batch * key_heads * -(-queries * group // ROWS)
     keys = min(int(rules.columns), int(rules.before) + int(rules.after) + queries)
     parts = parts_of(tiles, keys, nat.current_device().sm_count * (1 + (head_size <= 128)), q.dtype)
-    results, shares = out.with_layout((1, *out.shape), (0, *out.strides)), None
-    if parts > 1:
-        results, shares = (
-            scratch(shape, "float32", q, stream) for shape in [(parts, *out.shape), (2, parts, *out.shape[:3])]
-        )
-    maps = (nat.TensorMap(each, (1, 1, math.gcd(page_size, KEYS) if table else KEYS, 64)) for each in (k, v))
-    functions = functions._replace(ragged=True)
-    start = decode.configure(tiles * parts, THREADS, stream, dependent=True)
-    sizes = np.int32(group), np.int32(page_size)
-    written, scale = (results, None if shares else lse, shares), exponent_scale(call)
-    start(q, *maps, *written, lengths, table, sizes, scale, rules, functions, head_size, _STAGES[head_size])
-    if parts > 1:
-        blocks = batch * heads * queries * -(-out.shape[3] // COMBINED_COLUMNS)
-        combine.configure(blocks, COMBINE_THREADS, stream, dependent=True)(results, shares, out, lse, scale)
+    k_map, v_map = (nat.TensorMap(at(x, 0), (1, 1, math.gcd(page_size, KEYS) if table else KEYS, 64)) for x in (k, v))
+    q, out, scale = at(q, 0), at(out, 0), exponent_scale(call)
+    sizes, constants = tuple(map(np.int32, (group, page_size, parts))), (functions._replace(ragged=True), head_size)
+    partial_shape = batch, key_heads, queries * group, parts, head_size + 4
+    combined = batch * heads * queries * -(-head_size // COMBINED_COLUMNS)
+
+    def launch(addresses: Sequence[int], lse: nat.ArrayView | None, like: Any, stream: Any) -> None:
+        inputs, result = (at(q, addresses[0]), k_map.at(addresses[1]), v_map.at(addresses[2])), at(out, addresses[3])
+        partial = scratch(partial_shape, "float32", like, stream) if parts > 1 else None
+        start = decode.configure(tiles * parts, THREADS, stream, dependent=True)
+        start(*inputs, result, lse, partial, lengths, table, sizes, scale, rules, *constants, _STAGES[head_size])
+        if partial:
+            combine.configure(combined, 32, stream, dependent=True)(partial, result, lse, scale)
+
+    return launch

@@ -22,7 +22,7 @@ def classify(listed: Any, rules: Any, first_top: int, tile: nat.Constant, functi
     rest, tile_row = divmod(rest, int32(down))
     batch, head = divmod(rest, int32(heads))
     top, left = first_top + tile_row * height, (int32(across) - 2 - index) * width
-    shown = hidden = False
+    shown = asked = 0
     for row in range(top + cuda.threadIdx.x, min(top + height, rules.rows), 32 * WARPS):
         sequence = rules.batch_of(batch, max(row, 0))
         row_start, _, column_start, _ = rules.sequence(sequence)
@@ -30,9 +30,10 @@ def classify(listed: Any, rules: Any, first_top: int, tile: nat.Constant, functi
         own = (int32(row) - row_start) & 0x7FFFFFFF
         for other in dynamic_range(first - column_start, (stop if row >= 0 else first) - column_start, unroll=16):
             query, key = (other & 0x7FFFFFFF, own) if functions.rows_are_keys else (own, other & 0x7FFFFFFF)
-            is_seen = bool(functions.mask_mod(sequence, head, query, key, *rules.mask_args))
-            shown, hidden = shown | is_seen, hidden | (not is_seen)
-    any_shown, any_hidden = cuda.syncthreads_or(int32(shown)), cuda.syncthreads_or(int32(hidden))
+            if functions.mask_mod(sequence, head, query, key, *rules.mask_args):
+                shown += 1
+        asked += max(stop - first, 0) if row >= 0 else 0
+    any_shown, any_hidden = cuda.syncthreads_or(int32(shown)), cuda.syncthreads_or(int32(asked - shown))
     if cuda.threadIdx.x == 0:
         listed[batch, head, tile_row, 1 + index] = left + (any_hidden > 0) if any_shown else HIDDEN
 

@@ -9,10 +9,9 @@ import numba_archtarget as nat
 from . import gemm_arguments, gemm_plan, operands, reduction_plan
 from .dispatch import is_for_pytorch
 from .operands import ALIGNMENT
-from .planning import Planning, Run, at
+from .planning import Planning, Run, at, remember
 from .reduction import Reduction
 
-_LAYOUTS_KEPT = 1024
 _NO_SCALES: tuple[Any, ...] = None, None, None
 _MEASURE = object()  # as the workspace: return its size, and launch nothing
 _peek = nat.ArrayView.peek  # much quicker than a whole view of a PyTorch tensor
@@ -92,7 +91,7 @@ def matmul(
     reduction = None if reduce is None and axis == -1 and identity is None else Reduction.of(reduce, axis, identity)
     if out is None:
         key = a_layout, b_layout, out_dtype, is_finished, precision, reduction
-        shape, dtype, is_padded = _results.get(key) or _remember(_results, key, _result(a, b, *key[2:]))
+        shape, dtype, is_padded = _results.get(key) or remember(_results, key, _result(a, b, *key[2:]))
         out = operands.empty(a, shape, dtype, stream, is_padded)
     c, c_address, c_layout = _peek(out, stream)
     scales, scales_rows, scales_columns = _NO_SCALES, False, False
@@ -107,7 +106,7 @@ def matmul(
     plan_key = a_layout, b_layout, c_layout, misalignments, options, os.environ.get("NUMBA_CUDA_FORCE_CC")
     plan = _plans.get(plan_key)
     if plan is None or plan.device is not nat.current_device():
-        plan = _remember(
+        plan = remember(
             _plans, plan_key, _plan(nat.ArrayView.of(a), nat.ArrayView.of(b), nat.ArrayView.of(c), *options)
         )
     if workspace is _MEASURE:
@@ -143,13 +142,6 @@ def _workspace(nbytes: int, given: Any, a: Any, b: Any, out: Any, stream: Any) -
     a, b, out = map(nat.ArrayView.of, (a, b, out))
     address = gemm_arguments.workspace_address(given, nbytes, stream, a=a, b=b, out=out)
     return at(nat.workspace(0, a, b, out, stream=stream), address)  # which follows the arrays' stream
-
-
-def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
-    if len(cache) >= _LAYOUTS_KEPT:
-        cache.clear()
-    cache[key] = value
-    return value
 
 
 def _result(

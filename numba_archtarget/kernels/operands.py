@@ -47,7 +47,7 @@ def view_of_shape(name: str, array: Any, dtype: str, shape: tuple[int, ...], str
     return seen
 
 
-def scratch(shape: tuple[int, ...], dtype: str, like: nat.ArrayView, stream: Any) -> nat.ArrayView:
+def scratch(shape: tuple[int, ...], dtype: str, like: Any, stream: Any) -> nat.ArrayView:
     """A contiguous array in a workspace, for launches with `like` on this stream."""
     element = element_of(dtype)
     strides = tuple(element.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

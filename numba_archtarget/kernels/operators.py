@@ -1,7 +1,6 @@
 """The ready-made kernels as PyTorch's operators: how each runs, what it gives for fake tensors, and its gradients."""
 
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,6 +23,7 @@ from .transpose import transpose as run_transpose
 _LIBRARY = __name__.rpartition(".")[0].removesuffix(".kernels").replace(".", "_")  # a copy of the folder has its own
 NUMBER_TYPES = {"f": np.float32, "i": np.int32, "b": bool, "n": lambda number: number}
 functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # an operator takes one by its id
+compiled_functions: dict[int, Any] = {}  # copies of those in compiled graphs, by the id of the original
 
 
 @contextmanager
@@ -134,9 +134,7 @@ def _function(number: int) -> Any:
     """The device function with this id, or else the None or the 1 that the number stands for."""
     if number <= 1:
         return number or None
-    if number not in functions:  # `torch.compile` passes on an object's id, but runs no code that could note the object
-        functions[number] = next(each for each in gc.get_objects() if id(each) == number)
-    return functions[number]
+    return functions.get(number) or compiled_functions[number]
 
 
 def _keywords(*options: Any) -> dict[str, Any]:

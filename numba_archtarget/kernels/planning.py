@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numba_archtarget as nat
@@ -12,6 +12,7 @@ from .capacity import Capacity, capacity_of
 from .operands import rounded_up
 
 WORKSPACE_ALIGNMENT = 256
+_LAYOUTS_KEPT = 1024
 _TARGET_VARIABLES = "NUMBA_CUDA_FORCE_CC", "NUMBA_FORCE_CUDA_CC"  # with the GPU, they decide what `nat.has` says
 
 # A planned GEMM takes the workspace, the addresses of a, b and c, the stream, and then what finishes the sums:
@@ -54,6 +55,13 @@ class Planning:
         configure = functools.partial(kernel.configure, blocks, threads, dependent=dependent)
         on_current_stream = configure()
         return lambda stream: on_current_stream if stream is None else configure(stream)
+
+
+def remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
+    if len(cache) >= _LAYOUTS_KEPT:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 def with_operands_swapped(run: Run) -> Run:

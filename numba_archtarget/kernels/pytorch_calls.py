@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import numba_archtarget as nat
+
 from . import attention_arguments, operators
 from .operands import OperandError
 
@@ -83,9 +85,18 @@ def _kind(argument: Any) -> str:
 def _id_of(function: Any) -> int:
     if function is None or isinstance(function, int | float):
         return int(function == 1)
-    if not torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        _note_copy(id(function), function.py_func, function.targetoptions)
+    else:
         operators.functions[id(function)] = function
     return id(function)
+
+
+@torch.compiler.assume_constant_result
+def _note_copy(number: int, function: Any, options: dict[str, Any]) -> bool:
+    """It runs while the call is traced. The tracer hands over a Python function, but not a device function."""
+    operators.compiled_functions[number] = nat.jit(function, **options)
+    return True
 
 
 def _autocast(out: Any, *arrays: Any) -> Sequence[Any]:

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
-from numba import cuda, int32, uint32
+from numba import cuda, float32, int32, uint32
 
 import numba_archtarget as nat
 from numba_archtarget import static_range
@@ -17,6 +17,7 @@ from numba_archtarget.device import (
     fence,
     fragments,
     griddepcontrol,
+    memory,
     pipeline,
     registers,
     tiles,
@@ -27,7 +28,7 @@ from numba_archtarget.device import (
 from numba_archtarget.device.loops import dynamic_range
 
 ROWS, KEYS, THREADS = 64, 64, 160
-MOST_PARTS, COMBINED_COLUMNS, COMBINE_THREADS = 128, 32, 128
+MOST_PARTS, COMBINED_COLUMNS, IN_FLIGHT = 128, 128, 17  # of `combine`, which has one warp
 LN_2, LOWEST = math.log(2), -3.4028234e38
 BOOST = 15  # weights are 2 ** BOOST times larger, so that small ones survive in float16
 
@@ -67,37 +68,39 @@ def decode(
     v: Any,
     out: Any,
     lse: Any,
-    shares: Any,
+    partial: Any,
     lengths: Any,
     pages: Any,
-    sizes: tuple[int, int],
+    sizes: tuple[int, int, int],
     scale: Any,
     rules: Any,
     functions: nat.Constant,
     head_size: nat.Constant,
     stages: nat.Constant,
 ) -> None:
-    """`q` is (batch, head, query, head size), and `out` has an axis for the parts of the keys before those.
+    """`q` and `out` are (batch, head, query, head size), and `lse` is None or has the first three of those axes.
 
-    With one part, `lse` may be an array. With several, `shares` is (2, part, batch, head, query), for their largest
-    scores and their sums of weights. `scale` takes a score to base 2, and is positive.
+    With several parts, `partial` gets the results in their place: see `combine`. `scale` takes a score to base 2.
 
     `k` and `v` are maps of (batch, head, key, head size), or with the table `pages`, of (page, head, key, head size).
-    `sizes` are the heads of `q` for each of `k`, and the keys of a page. `rules` are those of `attention_rules.py`.
+    `sizes` are the heads of `q` for each of `k`, the keys of a page, and the parts.
+    `rules` are those of `attention_rules.py`.
     """
-    (group, page_size), (parts, _, heads, queries) = sizes, out.shape[:4]
+    (group, page_size, parts), heads, queries = sizes, int32(q.shape[1]), int32(q.shape[2])
     tile = tiles.layout((KEYS, head_size), k.dtype, 128)
+    # In shared memory, since CUDA 13.0's ptxas may overwrite an MMA's operand that stays in registers across a loop.
+    own = tiles.allocate((ROWS, head_size), k.dtype, 128, fences=False)
     ring = pipeline.ring(stages, tile, tile)
-    rest, key_head = divmod(cuda.blockIdx.x, int32(heads) // group)
-    rest, row_tile = divmod(rest, (int32(queries) * group + ROWS - 1) // ROWS)
-    batch, part = divmod(rest, int32(parts))
+    rest, key_head = divmod(cuda.blockIdx.x, heads // group)
+    rest, row_tile = divmod(rest, (queries * group + ROWS - 1) // ROWS)
+    batch, part = divmod(rest, parts)
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()
     if lengths is not None:
         rules = rules._replace(columns=int32(min(max(lengths[batch], 0), rules.columns)))
     top = row_tile * ROWS // group
     span = rules.span(batch, 0, top, (row_tile * ROWS + ROWS - 1) // group + 1 - top, KEYS)
-    share = (span.count + int32(parts) - 1) // int32(parts)
+    share = (span.count + parts - 1) // parts
     first_step, last_step = part * share, min((part + 1) * share, span.count)
 
     if warpgroup.warp() == 4:
@@ -115,16 +118,23 @@ def decode(
                     tma.load(stage.tiles[1].rows(i * box, box), v, origin, stage.full)
         return
 
-    # Rows past the last query lie outside the arrays, so they read zeros and write nothing.
-    rows, columns = fragments.row_indices(ROWS, row_tile * ROWS), fragments.column_indices(head_size)
+    # A row of the tile is one query of one head. Only the first few exist, and each warp copies some of those.
+    first_row, by_warp = row_tile * ROWS, fragments.striped_layout(32, head_size // 32)
+    own.fill(0, "warpgroup")
+    for row in dynamic_range(warpgroup.warp(), min(queries * group - first_row, ROWS), 4):
+        source = q[batch, key_head * group + (first_row + row) % group, (first_row + row) // group]
+        own[row : row + 1] = fragments.load(source, (1, head_size), (0,), layout=by_warp)
+    fence.proxy_async()
+    warpgroup.sync()
+    rows = fragments.row_indices(ROWS, first_row)
     query = fragments.apply(quotient, rows, group)
     head = key_head * group + rows - query * group
-    queried, place = q[batch][head, query, columns], rules.place(batch, head, query)
+    place = rules.place(batch, head, query)
     scores, acc = wgmma.accumulator(ROWS, KEYS), wgmma.accumulator(ROWS, head_size)
     peak, sums = fragments.full((ROWS, 1), LOWEST), fragments.full((ROWS, 4), 0)
     for index in dynamic_range(first_step, last_step):
         step, (keys, values) = span.step(index, KEYS), ring.wait().tiles
-        wgmma.mma(scores, queried, keys.T, accumulate=False)
+        wgmma.mma(scores, own, keys.T, accumulate=False)
         wgmma.wait()
         if step[0] < span.first or step[0] + KEYS > span.stop:
             clear_outside(values, span.first - step[0], span.stop - step[0])
@@ -141,28 +151,58 @@ def decode(
         wgmma.mma(acc, weights.astype(v.dtype), values)
         ring.release_behind(0)
     total = sums.row_sum()
-    out[part, batch][head, query, columns] = acc * np.where(total == 0, 0, fragments.apply(approx.reciprocal, total))
+    if partial is not None:
+        acc.store(partial[batch, key_head, :, part], (first_row, 0))
+        peak.store(partial[batch, key_head, :, part], (first_row, head_size))
+        total.store(partial[batch, key_head, :, part], (first_row, head_size + 1))
+        return
     if lse is not None:
         lse[batch][head, query] = fragments.apply(log_sum_exp, peak, total, scale)
-    if shares is not None:
-        shares[0, part, batch][head, query], shares[1, part, batch][head, query] = peak, total
+    warpgroup.sync()
+    own[:] = acc * np.where(total == 0, 0, fragments.apply(approx.reciprocal, total))
+    warpgroup.sync()
+    for row in dynamic_range(warpgroup.warp(), min(queries * group - first_row, ROWS), 4):
+        target = out[batch, key_head * group + (first_row + row) % group, (first_row + row) // group]
+        fragments.load(own[row : row + 1], layout=by_warp).store(target, (0,))
 
 
-@nat.jit(threads=COMBINE_THREADS, default_bits=32, cache=True)
-def combine(parts: Any, shares: Any, out: Any, lse: Any, scale: Any) -> None:
-    """`parts` is what `decode` wrote as `out`. A block takes some columns of one query."""
-    rest, piece = divmod(cuda.blockIdx.x, int32((out.shape[3] + COMBINED_COLUMNS - 1) // COMBINED_COLUMNS))
-    rest, query = divmod(rest, int32(out.shape[2]))
-    batch, head = divmod(rest, int32(out.shape[1]))
-    layout, left = fragments.striped_layout(COMBINE_THREADS, 4, across=8), piece * COMBINED_COLUMNS
+@nat.jit(threads=32, default_bits=32, cache=True)
+def combine(partial: Any, out: Any, lse: Any, scale: Any) -> None:
+    """`partial` is (batch, key head, row, part, head size + 4), and ends with the peak and the sum of weights.
+
+    A block takes some columns of one row.
+    """
+    _, key_heads, rows, parts, width = partial.shape
+    head_size, group, lane = int32(width) - 4, int32(out.shape[1]) // int32(key_heads), warpgroup.lane()
+    rest, piece = divmod(cuda.blockIdx.x, (head_size + COMBINED_COLUMNS - 1) // COMBINED_COLUMNS)
+    rest, row = divmod(rest, int32(rows))
+    batch, key_head = divmod(rest, int32(key_heads))
+    mine, head, query, last = (
+        partial[batch, key_head, row],
+        key_head * group + row % group,
+        row // group,
+        int32(parts) - 1,
+    )
+    factors, layout = cuda.shared.array(MOST_PARTS, float32), fragments.striped_layout(32, 1)
+    sums, loaded = registers.array((1, 4), float32), registers.array((IN_FLIGHT, 4), float32)
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()
-    values = fragments.load(parts[:, batch, head, query], (MOST_PARTS, COMBINED_COLUMNS), (0, left), layout=layout)
-    peaks = fragments.load(shares[0, :, batch, head, query], (MOST_PARTS, 1), (0,), fill=LOWEST, layout=layout)
-    totals = fragments.load(shares[1, :, batch, head, query], (MOST_PARTS, 1), (0,), layout=layout)
+    peaks = fragments.load(mine[:, head_size], (MOST_PARTS,), (0,), fill=LOWEST, layout=layout)
+    totals = fragments.load(mine[:, head_size + 1], (MOST_PARTS,), (0,), layout=layout)
     peak = peaks.max()
-    weights = totals * fragments.apply(approx.exp2, (peaks - peak) * scale)
-    total = weights.sum()
-    ((weights * values).sum(axis=0) * (1 / total if total else 0)).store(out[batch, head, query], (left,))
-    if lse is not None and piece == 0 and cuda.threadIdx.x == 0:
+    weights = fragments.apply(approx.exp2, (peaks - peak) * scale)
+    total = (weights * totals).sum()
+    (weights * (1 / total if total else 0)).store(factors, (0,))
+    cuda.syncwarp()
+    column = min(piece * COMBINED_COLUMNS + 4 * lane, head_size - 4)
+    for first in dynamic_range(0, last + 1, IN_FLIGHT):
+        for i in static_range(IN_FLIGHT):
+            loaded[i] = memory.load(mine, (min(first + i, last), column))
+        for i in static_range(IN_FLIGHT):
+            if first + i <= last:
+                for j in static_range(4):
+                    sums[0, j] += factors[first + i] * loaded[i, j]
+    result = fragments.from_registers(sums[0], (COMBINED_COLUMNS,), layout=fragments.striped_layout(32, 4))
+    result.store(out[batch, head, query], (piece * COMBINED_COLUMNS,))
+    if lse is not None and piece == 0 and lane == 0:
         lse[batch, head, query] = log_sum_exp(peak, total, scale)

@@ -16,6 +16,8 @@ from .reduction import WIDTH
 from .tiling import Config
 from .wgmma_matmul import Form, Problem, gemm
 
+_ADDRESSES_KEPT = 8
+
 
 @functools.cache
 def kernel_for(config: Config) -> Any:
@@ -89,7 +91,11 @@ def _plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: 
     clusters = count if config.splits > 1 else min(count, at_once)
     launcher = planning.launcher(kernel_for(config), clusters * config.blocks, config.threads)
 
+    @functools.lru_cache(maxsize=_ADDRESSES_KEPT)  # allocators hand the same ones out again
+    def arrays_at(a: int, b: int, c: int) -> tuple[Any, ...]:
+        return a_at(a), b_at(b), c_at(c)
+
     def launch(workspace: Any, a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
-        launcher(stream)(a_at(a), b_at(b), c_at(c), sizes, *finishing, form, config)
+        launcher(stream)(*arrays_at(a, b, c), sizes, *finishing, form, config)
 
     return with_operands_swapped(launch) if config.transposed else launch

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from kernel_support import (
@@ -10,7 +12,7 @@ from kernel_support import (
     numpy_type,
     written,
 )
-from numba import typeof
+from numba import cuda, typeof
 from numba.cuda import types
 from support import real_gpu, sized, thinned
 
@@ -24,9 +26,11 @@ from numba_archtarget.kernels.attention_plan import (
     WIDE,
     WIDEST,
     as_rows,
+    busiest,
     causal_section,
     choose,
     exponent_scale,
+    section_for,
 )
 from numba_archtarget.kernels.wgmma_attention import CHUNK, STRIP, Problem, kernel_for
 
@@ -86,6 +90,21 @@ def test_a_third_consumer_is_used_where_its_rows_are_filled():
 def test_causal_sections_fit_l2_and_come_in_pairs():
     assert [causal_section(heads, 1, l2_bytes=30) for heads in (10, 11, 30, 400)] == [10, 6, 8, 10]
     assert causal_section(5, 1000, l2_bytes=30) == 1
+
+
+@pytest.mark.parametrize(("heads", "tiles", "megabytes"), [(8, 128, 16), (128, 8, 1), (16, 128, 8), (63, 14, 0.9)])
+def test_causal_work_is_spread_evenly(heads, tiles, megabytes):
+    device = SimpleNamespace(sm_count=132, l2_bytes=50 << 20)
+    section = section_for(call_with(causal=True), heads, tiles, megabytes * 2**20, device)
+    assert busiest(section, heads, tiles, 132) < 1.12 * heads * tiles * (tiles + 3) / 2 / 132
+
+
+@hopper
+def test_a_kept_plan_follows_the_arrays_and_the_options():
+    for seed, causal, scale in [(1, True, None), (2, True, None), (2, False, None), (2, False, 0.5)]:
+        q, k, v = (seed * each for each in drawn("float16", 1, 1, 1, 9, 20, 64))
+        out = attention(*map(cuda.to_device, (q, k, v)), causal, scale=scale).copy_to_host()
+        np.testing.assert_allclose(out, exact(q, k, v, causal, scale), atol=5e-3)
 
 
 @pytest.mark.parametrize("rows", [1, 5])

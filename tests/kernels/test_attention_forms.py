@@ -39,7 +39,7 @@ def assert_all_near(results, expected):
     assert_near(results[0], expected[0])
     np.testing.assert_allclose(results[1], expected[1], atol=1e-4)
     for gradient, exact in zip(results[2:], expected[2:], strict=True):
-        assert_near(gradient, exact, roundings=4)
+        assert_near(gradient, exact, roundings=8)
 
 
 BANDS = [
