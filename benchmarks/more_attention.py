@@ -52,15 +52,15 @@ def pass_times(ours, theirs, shape):
     return times[:2], [whole - first for first, whole in zip(times, times[2:], strict=False)]
 
 
-def backward_rows():
-    for head_size, causal, length in itertools.product((64, 128, 256), (False, True), LENGTHS):
+def backward_rows(head_sizes=(64, 128, 256), deterministic=True):
+    ours = functools.partial(kernels.attention, deterministic=deterministic)
+    title = "attention, backward" + " in any order" * (not deterministic)
+    for head_size, causal, length in itertools.product(head_sizes, (False, True), LENGTHS):
         shape = attention.TOKENS // length, attention.WIDTH // head_size, length, head_size
-        contenders = (functools.partial(each, causal=causal) for each in (kernels.attention, attention.cudnn))
+        contenders = (functools.partial(each, causal=causal) for each in (ours, attention.cudnn))
         work = 10 * attention.TOKENS * attention.WIDTH * length / (2 if causal else 1) / 1e12
         rates = (work / time for time in pass_times(*contenders, shape)[1])
-        yield timing.Row(
-            "attention, backward", f"head {head_size}, {length}{', causal' * causal}", "cuDNN", *rates, "TFLOP/s"
-        )
+        yield timing.Row(title, f"head {head_size}, {length}{', causal' * causal}", "cuDNN", *rates, "TFLOP/s")
 
 
 @nat.jit(device=True, default_bits=32)
@@ -171,6 +171,7 @@ def training_rows(batch=2, length=4096, width=4096):
 GROUPS = {
     "wide": lambda: itertools.starmap(attention.measure, itertools.product([256], (False, True), LENGTHS)),
     "backward": backward_rows,
+    "any-order": functools.partial(backward_rows, [128], deterministic=False),
     "variants": variant_rows,
     "decoding": decoding_rows,
     "training": training_rows,

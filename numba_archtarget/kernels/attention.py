@@ -46,6 +46,7 @@ def attention(
     key_lengths: Any = None,
     page_table: Any = None,
     return_lse: bool = False,
+    deterministic: bool = True,
 ) -> Any:
     """Returns `softmax(q @ k.T * scale) @ v` for each head, as PyTorch's `scaled_dot_product_attention` does.
 
@@ -73,9 +74,10 @@ def attention(
         key_lengths: The number of keys that each batch has in the cache `k` and `v`.
         page_table: The pages of each batch, where `k` and `v` are (pages, heads, page size, head size).
         return_lse: Whether to return a pair of the result and the float32 log-sum-exp of each query's scores.
+        deterministic: False lets the gradient of `q` be summed in any order, which is faster for head sizes of 65 to 128.
     """
     masks = causal, scale, window, align, softcap, score_mod, score_grad, score_args, mask_mod, mask_args
-    options = Options(*masks, query_offsets, key_offsets)
+    options = Options(*masks, query_offsets, key_offsets, deterministic)
     if is_for_pytorch(q, k, v, *(score_args if isinstance(score_args, (tuple, list)) else ())):
         from . import pytorch_calls
 
@@ -132,7 +134,7 @@ def _key(q: Any, k: Any, v: Any, options: Options, return_lse: bool, stream: Any
 def _plan(call: Call, out: Any, has_lse: bool) -> tuple[Any, _Plan, list[int]]:
     """The result, the plan, and the addresses that its launch takes."""
     shape, inputs = (*call.q.shape[:3], call.v.shape[3]), call.inputs
-    out, view = operands.output(out, call.as_given(shape), call.q.dtype, call.stream, inputs)
+    out, view = operands.output(out, call.as_given(shape), call.q.dtype, call.stream, **inputs)
     operands.require_rows(out=view)
     plan = _Plan(None, call.as_given(shape), call.as_given(shape[:3]), call.q.dtype, None)
     if 0 not in shape:
@@ -159,7 +161,7 @@ def attention_backward(
     """Returns the gradients of `q`, `k` and `v`, given that of `out` and perhaps that of `lse`.
 
     `out` and `lse` are what `attention` returned with `return_lse=True`, and `options` are its other keywords, except
-    those of a cache. `gradients` may hold three arrays to write to. The results are the same from run to run.
+    those of a cache. `gradients` may hold three arrays to write to.
     """
     if unknown := options.keys() - set(Options._fields):
         raise operands.OperandError(
@@ -181,13 +183,17 @@ def attention_backward(
     results = []
     views: dict[str, nat.ArrayView] = {}
     for name, array, like in zip(("d_q", "d_k", "d_v"), gradients, call[:3], strict=True):
-        result, view = operands.output(array, call.as_given(like.shape), like.dtype, stream, inputs | views, name)
+        result, view = operands.output(array, call.as_given(like.shape), like.dtype, stream, name, **inputs, **views)
         results.append(result)
         views[name] = with_batch(view, call.is_packed)
     operands.require_rows(**views)
     if 0 not in shape:
         operands.require_hopper("attention_backward", **inputs, **views)
         backward_plan.launch(
-            call, (inputs["out"], inputs["lse"]), (inputs["d_out"], inputs.get("d_lse")), [*views.values()]
+            call,
+            (inputs["out"], inputs["lse"]),
+            (inputs["d_out"], inputs.get("d_lse")),
+            [*views.values()],
+            bool(given.deterministic),
         )
     return results[0], results[1], results[2]

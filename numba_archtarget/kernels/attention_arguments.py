@@ -34,6 +34,7 @@ class Options(NamedTuple):
     mask_args: Any = ()
     query_offsets: Any = None
     key_offsets: Any = None
+    deterministic: Any = True
 
 
 class Call(NamedTuple):

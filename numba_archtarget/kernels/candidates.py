@@ -53,7 +53,7 @@ TILINGS = (
     "64x16 transposed",
     *("64x32 k3 transposed", "64x32 k4", "64x32 transposed pair"),
     *("64x64", "64x64 4x2", "64x64 parted", "64x64 turns"),
-    *("64x128 1x2", "64x128 4x2", "64x128 turns"),
+    *("64x128 4x2", "64x128 turns"),
     "64x160 4x2",
     *("128x64", "128x64 1x4 transposed", "128x64 4x1 transposed"),
     *("128x96 2x2 parted", "128x96 k2", "128x96 1x2", "128x96 1x2 transposed"),
@@ -67,7 +67,7 @@ TILINGS = (
     *("128x256", "128x256 2x1", "128x256 2x2 parted"),
     *("192x64 1x2 transposed", "192x64 1x4", "192x64 1x4 transposed", "192x64 transposed"),
     "192x96 1x2",
-    *("192x128 1x2", "192x128 1x4", "192x128 transposed"),
+    *("192x128 1x2", "192x128 transposed"),
     *("192x160 1x2", "192x160 1x2 transposed"),
     *("192x192 2x1 transposed", "192x192 2x2 parted"),
 )

@@ -39,36 +39,36 @@ class Costs(NamedTuple):
     """In cycles of an SM, or as factors. A row is 128 B of a tile."""
 
     launch: float = 2350
-    first_row: float = 6.27  # of the first stage
-    cluster: float = 232
+    first_row: float = 6.28  # of the first stage
+    cluster: float = 230
     # A step along K takes as long as the slowest of the tensor cores, the pipeline, TMA and L2.
-    product: float = 0.0279  # an element of the tile
-    row_moved: float = 0.178  # the power that a row takes on its way to the tensor cores
-    power: float = 0.211  # the share by which a GPU full of products slows its clock
-    step: float = 127
-    latency: float = 1530  # of a stage, which the other stages hide
-    sharer_latency: float = 186  # more for each block that must release it
-    row_asked: float = 1.49  # by this block
-    row_sent: float = 0.868  # more for one that it multicasts
-    row_at_edge: float = 0.541  # more for one that TMA fills with zeros
-    skewed: float = 0.636  # more for a skewed one
-    crowded: float = 0.673  # the share that is added once both SMs of a TPC load
+    product: float = 0.0277  # an element of the tile
+    row_moved: float = 0.187  # the power that a row takes on its way to the tensor cores
+    power: float = 0.213  # the share by which a GPU full of products slows its clock
+    step: float = 124
+    latency: float = 1510  # of a stage, which the other stages hide
+    sharer_latency: float = 191  # more for each block that must release it
+    row_asked: float = 1.48  # by this block
+    row_sent: float = 0.87  # more for one that it multicasts
+    row_at_edge: float = 0.544  # more for one that TMA fills with zeros
+    skewed: float = 0.653  # more for a skewed one
+    crowded: float = 0.675  # the share that is added once both SMs of a TPC load
     row_skewed: float = 0.0337  # these two are paid for the rows of all blocks
-    row_outside: float = 0.041
+    row_outside: float = 0.0404
     # A tile's end.
-    tile: float = 580
-    box: float = 90.2  # of 64 rows of the result
-    skewed_store: float = 0.000206  # these two are paid for the elements of all blocks
-    narrow_store: float = 1.17e-05
-    overlapped: float = 0.282  # the share of waiting that is left when two blocks or consumers take turns
-    split: float = 246
-    gathered: float = 0.119  # an element that another block of the cluster has added up
+    tile: float = 566
+    box: float = 88.6  # of 64 rows of the result
+    skewed_store: float = 0.000198  # these two are paid for the elements of all blocks
+    narrow_store: float = 1.12e-05
+    overlapped: float = 0.287  # the share of waiting that is left when two blocks or consumers take turns
+    split: float = 226
+    gathered: float = 0.123  # an element that another block of the cluster has added up
     # The whole GPU.
-    idle_gain: float = 0.274  # the share of idle SMs' time in the last wave that the others win back
-    byte: float = 0.000556  # from or to DRAM
-    memory_sharpness: float = 2.48
-    sum_start: float = 1620  # the kernel that adds up parts of K
-    sum_byte: float = 0.000844
+    idle_gain: float = 0.277  # the share of idle SMs' time in the last wave that the others win back
+    byte: float = 0.000552  # from or to DRAM
+    memory_sharpness: float = 2.44
+    sum_start: float = 1580  # the kernel that adds up parts of K
+    sum_byte: float = 0.000852
 
 
 COSTS = Costs()

@@ -93,7 +93,7 @@ def grouped_matmul(a: Any, b: Any, offsets: Any, out: Any = None, *, stream: Any
         )
     if m and n and not (k and groups):
         raise operands.OperandError(f"`b` has the shape {b_view.shape}, so there is nothing to multiply `a` by.")
-    out, out_view = operands.output(out, (m, n), a_view.dtype, stream, {"a": a_view, "b": b_view, "offsets": ends})
+    out, out_view = operands.output(out, (m, n), a_view.dtype, stream, a=a_view, b=b_view, offsets=ends)
     if m and n:
         by_columns = b_view.transpose(0, 2, 1)
         operands.require_rows(a=a_view, b=by_columns if operands.has_rows(by_columns) else b_view, out=out_view)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -120,7 +120,7 @@ def require_on(device: Any, **arrays: nat.ArrayView) -> None:
 
 
 def output(
-    out: Any, shape: tuple[int, ...], dtype: str, stream: Any, inputs: Mapping[str, nat.ArrayView], name: str = "out"
+    out: Any, shape: tuple[int, ...], dtype: str, stream: Any = None, name: str = "out", /, **inputs: nat.ArrayView
 ) -> tuple[Any, nat.ArrayView]:
     """A result for TMA to write, and its view: `out` once it is checked, or else a new array like the first input."""
     if out is None:

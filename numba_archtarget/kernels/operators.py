@@ -143,8 +143,9 @@ def _keywords(*options: Any) -> dict[str, Any]:
     `kinds` has a letter for each of the functions' arguments, which is "a" for one of `arrays` and else one of
     `NUMBER_TYPES`. A comma follows those of `score_mod`.
     """
-    *tables, arrays, numbers, kinds, function_ids, causal, scale, left, right, align, softcap = options
+    *tables, arrays, numbers, kinds, function_ids, causal, scale, left, right, align, softcap, deterministic = options
     keywords = {"causal": causal, "scale": scale, "window": (left, right), "align": align, "softcap": softcap}
+    keywords["deterministic"] = deterministic
     keywords |= {name: table for name, table in zip(_TABLES, tables, strict=True) if table is not None}
     keywords |= zip(("score_mod", "score_grad", "mask_mod"), map(_function, function_ids), strict=True)
     next_array, next_number = iter(arrays).__next__, iter(numbers).__next__
@@ -156,7 +157,7 @@ def _keywords(*options: Any) -> dict[str, Any]:
 _TABLES = "query_offsets", "key_offsets", "key_lengths", "page_table"
 _ATTENTION_OPTIONS = "".join(f"Tensor? {name}, " for name in _TABLES) + (
     "Tensor[] arrays, Scalar[] numbers, str kinds, int[] function_ids, bool causal, float? scale, SymInt left, "
-    "SymInt right, str align, float? softcap"
+    "SymInt right, str align, float? softcap, bool deterministic"
 )
 
 

@@ -70,7 +70,7 @@ def attention(inputs: Sequence[Any], out: Any, stream: Any, given: Any, cache: d
     numbers = [x.item() if isinstance(x, np.generic) else x for x in arguments if _kind(x) != "a"]
     functions = [_id_of(each) for each in (given.score_mod, given.score_grad, given.mask_mod)]
     left, right = (-1 if side is None else side for side in given.window or (None, None))
-    band = bool(given.causal), given.scale, left, right, given.align, given.softcap
+    band = bool(given.causal), given.scale, left, right, given.align, given.softcap, bool(given.deterministic)
     result, lse = operators.attention(*inputs, *tables, arrays, numbers, kinds, functions, *band)
     return (result, lse) if return_lse else result
 

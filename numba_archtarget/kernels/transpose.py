@@ -39,7 +39,7 @@ def transpose(array: Any, out: Any = None, *, stream: Any = None) -> Any:
     if source.itemsize not in TILES:
         raise operands.OperandError(f"`array` holds {source.dtype}, but TMA moves elements of 1, 2, 4 or 8 bytes.")
     *batch, rows, columns = source.shape
-    out, target = operands.output(out, (*batch, columns, rows), source.dtype, stream, {"array": source})
+    out, target = operands.output(out, (*batch, columns, rows), source.dtype, stream, array=source)
     if 0 in source.shape:
         return out
     (source, source_by_rows), (target, target_by_rows) = as_stored("array", source), as_stored("out", target)

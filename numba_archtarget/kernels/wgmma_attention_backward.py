@@ -8,11 +8,12 @@ serve from registers. Both runs compute the scores, so they take 7 products wher
 import math
 from typing import Any, NamedTuple
 
-from numba import int32
+from numba import float32, int32
 
 import numba_archtarget as nat
 from numba_archtarget.device import (
     approx,
+    fence,
     fragments,
     griddepcontrol,
     pipeline,
@@ -38,6 +39,7 @@ class Config(NamedTuple):
     gives_first: bool = True  # the gradient of the rows' queries or keys
     gives_second: bool = False  # that of the rows' values
     late: bool = False  # both products wait for the scores' gradients, which takes fewer registers
+    adds_queries: bool = False  # with keys as rows, the queries' gradient is also added up in memory, in no fixed order
 
 
 class Problem(NamedTuple):
@@ -50,8 +52,11 @@ class Problem(NamedTuple):
 
 
 @nat.jit(threads=FACT_THREADS, default_bits=32, cache=True)
-def row_facts(out: Any, d_out: Any, lse: Any, d_lse: Any, facts: Any, head_size: nat.Constant) -> None:
-    """`facts` is (batch, head, 2, query). It gets the log-sum-exp to base 2, and the mean gradient of the weights."""
+def row_facts(out: Any, d_out: Any, lse: Any, d_lse: Any, facts: Any, sums: Any, head_size: nat.Constant) -> None:
+    """`facts` is (batch, head, 2, query). It gets the log-sum-exp to base 2, and the mean gradient of the weights.
+
+    `sums` is None, or an array for the queries' gradient, which is cleared.
+    """
     index, top, _ = schedules.Banded(out.shape[2], 1, (FACT_ROWS, 1), band=1).origin
     (batch, head), layout = divmod(index, int32(out.shape[1])), fragments.striped_layout(FACT_THREADS, 8, across=8)
     griddepcontrol.wait()
@@ -66,6 +71,18 @@ def row_facts(out: Any, d_out: Any, lse: Any, d_lse: Any, facts: Any, head_size:
         facts[batch, head, 0], (top,)
     )  # no key, no weights
     mean.store(facts[batch, head, 1], (top,))
+    if sums is not None:
+        fragments.full((FACT_ROWS, head_size), 0, layout=layout).store(sums[batch, head], (top, 0))
+
+
+@nat.jit(threads=FACT_THREADS, default_bits=32, cache=True)
+def round_sums(sums: Any, d_q: Any, scale: Any, head_size: nat.Constant) -> None:
+    index, top, _ = schedules.Banded(d_q.shape[2], 1, (FACT_ROWS, 1), band=1).origin
+    (batch, head), layout = divmod(index, int32(d_q.shape[1])), fragments.striped_layout(FACT_THREADS, 8, across=8)
+    griddepcontrol.wait()
+    griddepcontrol.launch_dependents()
+    total = fragments.load(sums[batch, head], (FACT_ROWS, head_size), (top, 0), layout=layout)
+    (total * scale).store(d_q[batch, head], (top, 0))
 
 
 def backward(
@@ -73,6 +90,7 @@ def backward(
     other: tuple[Any, Any],
     facts: Any,
     gradients: tuple[Any, Any],
+    sums: Any,
     problem: Problem,
     rules: Any,
     functions: nat.Constant,
@@ -82,7 +100,7 @@ def backward(
 
     `facts` is an array if the rows are queries, and a map if they are keys. `rules` are those of `attention_rules.py`.
     """
-    head_size, width, stages, own_stages, staged_columns, gives_first, gives_second, late = config
+    head_size, width, stages, own_stages, staged_columns, gives_first, gives_second, late, adds_queries = config
     by_keys, dtype = functions.rows_are_keys, own[0].dtype
     own_tile, other_tile = tiles.layout((ROWS, head_size), dtype, 128), tiles.layout((width, head_size), dtype, 128)
     own_ring = pipeline.ring(own_stages, own_tile, own_tile, consumers=2, sync=False)
@@ -91,6 +109,8 @@ def backward(
     else:
         ring = pipeline.ring(stages, other_tile, other_tile, consumers=2)
     staging = tiles.allocate((2, STRIP, staged_columns), dtype, 128)
+    if adds_queries:
+        exchange = tiles.allocate((2, ROWS, width), dtype, 64, fences=False)
     work = schedules.Causal(problem.batches, problem.heads, rules.rows, ROWS, problem.section)
     mirror = ((rules.rows + 63) & -64) - ROWS  # under a causal mask, the first keys have the most work
     members = problem.group if by_keys else 1
@@ -115,8 +135,8 @@ def backward(
                             ring.load((other[0], origin), (other[1], origin))
         return
 
-    scores, d_weights = wgmma.accumulator(STRIP, width), wgmma.accumulator(STRIP, width)
     first, second = wgmma.accumulator(STRIP, head_size), wgmma.accumulator(STRIP, head_size)
+    turn = 0  # the consumer that computes the next step's gradient of the queries, while the other goes on
     for tile in work:
         batch, head, top = tile.origin
         top = mirror - top if by_keys else top
@@ -124,14 +144,15 @@ def backward(
         if not by_keys:
             level = fragments.load(facts[batch, head, 0], (STRIP, 1), (strip,))
             mean = fragments.load(facts[batch, head, 1], (STRIP, 1), (strip,))
-        own_first, own_second = own_ring.wait().tiles
-        own_first, own_second = own_first.rows(STRIP * role.index, STRIP), own_second.rows(STRIP * role.index, STRIP)
+        whole = own_ring.wait().tiles
+        own_first, own_second = whole[0].rows(STRIP * role.index, STRIP), whole[1].rows(STRIP * role.index, STRIP)
         is_begun = False
         for query_head in dynamic_range(head * members, (head + 1) * members):
             span = rules.span(batch, query_head, top, ROWS, width)
             place = rules.place(batch, query_head, fragments.row_indices(STRIP, strip))
             for index in dynamic_range(span.count):
                 step, stage = span.step(index, width), ring.wait().tiles
+                scores, d_weights = wgmma.accumulator(STRIP, width), wgmma.accumulator(STRIP, width)
                 wgmma.mma(scores, own_first, stage[0].T, accumulate=False)
                 wgmma.wait(1)  # the step before, whose operands must leave their registers first
                 if gives_first:
@@ -161,6 +182,20 @@ def backward(
                     if late:
                         wgmma.mma(second, weights.astype(dtype), stage[1], accumulate=is_begun)
                     wgmma.mma(first, d_scores, stage[0], accumulate=is_begun)
+                if adds_queries:
+                    d_scores.store(exchange[turn].rows(STRIP * role.index, STRIP))
+                    fence.proxy_async()
+                    wgmma.wait(1)  # frees the weights' registers, which ptxas does not see inside the branch
+                    if turn == role.index:
+                        warpgroup.barrier(1 + turn, 256)
+                        d_queries = wgmma.accumulator(width, head_size)
+                        wgmma.mma(d_queries, exchange[turn].T, whole[0], accumulate=False)
+                        wgmma.wait()
+                        via = staging[role.index].reinterpret(tiles.layout((STRIP, staged_columns // 2), float32, 128))
+                        tma.reduce(sums, (batch, query_head, step[0], 0), d_queries, via=via)
+                    else:
+                        warpgroup.arrive(1 + turn, 256)
+                    turn = 1 - turn
                 is_begun = True
         own_ring.release()
         wgmma.wait()

@@ -31,7 +31,8 @@ def both_ways(q, k, v, d_out, d_lse=None, **options):
         [download(each, q.dtype) for each in attention_backward(*inputs, out, lse, d_out, d_lse, **options)]
         for _ in range(sized(real=2, simulated=1))
     ]
-    assert [each.tobytes() for each in runs[0]] == [each.tobytes() for each in runs[-1]]
+    first = 0 if options.get("deterministic", True) else 1
+    assert [each.tobytes() for each in runs[0][first:]] == [each.tobytes() for each in runs[-1][first:]]
     return download(out, q.dtype), lse.copy_to_host(), *runs[0]
 
 
@@ -66,6 +67,15 @@ def test_bands_forward_and_backward(case, options):
         d_lse = np.random.default_rng(0).standard_normal(q.shape[:3], np.float32)
         expected = dense(q, k, v, band(*shape[3:], **options), -0.1, d_out=d_out, d_lse=d_lse)
         assert_all_near(both_ways(q, k, v, d_out, cuda.to_device(d_lse), scale=-0.1, **options), expected)
+
+
+@hopper
+@pytest.mark.parametrize("options", [BANDS[0], pytest.param(BANDS[1], marks=real_gpu)], ids=str)
+def test_the_gradient_of_the_queries_may_be_summed_in_any_order(options):
+    shape = sized(real=(3, 16, 8, 500, 777), simulated=(3, 1, 1, 170, 135))
+    q, k, v, d_out = drawn("float16", *shape, 120)
+    expected = dense(q, k, v, band(*shape[3:], **options), d_out=d_out)
+    assert_all_near(both_ways(q, k, v, d_out, deterministic=False, **options), expected)
 
 
 @nat.jit(device=True, default_bits=32)
