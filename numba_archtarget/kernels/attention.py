@@ -74,7 +74,7 @@ def attention(
         key_lengths: The number of keys that each batch has in the cache `k` and `v`.
         page_table: The pages of each batch, where `k` and `v` are (pages, heads, page size, head size).
         return_lse: Whether to return a pair of the result and the float32 log-sum-exp of each query's scores.
-        deterministic: False lets the gradient of `q` be summed in any order, which is faster for head sizes of 65 to 128.
+        deterministic: False lets the gradient of `q` be summed in any order, which is faster at head size 128.
     """
     masks = causal, scale, window, align, softcap, score_mod, score_grad, score_args, mask_mod, mask_args
     options = Options(*masks, query_offsets, key_offsets, deterministic)

@@ -104,10 +104,9 @@ def backward(
     by_keys, dtype = functions.rows_are_keys, own[0].dtype
     own_tile, other_tile = tiles.layout((ROWS, head_size), dtype, 128), tiles.layout((width, head_size), dtype, 128)
     own_ring = pipeline.ring(own_stages, own_tile, own_tile, consumers=2, sync=False)
-    if by_keys:
-        ring = pipeline.ring(stages, other_tile, other_tile, facts, consumers=2)
-    else:
-        ring = pipeline.ring(stages, other_tile, other_tile, consumers=2)
+    ring = pipeline.ring(stages, other_tile, other_tile, consumers=2)
+    if by_keys:  # beside the ring, in which each would be padded to 1 KiB
+        staged_facts = tiles.allocate((stages, 2, width), float32)
     staging = tiles.allocate((2, STRIP, staged_columns), dtype, 128)
     if adds_queries:
         exchange = tiles.allocate((2, ROWS, width), dtype, 64, fences=False)
@@ -129,10 +128,11 @@ def backward(
                     for index in dynamic_range(span.count):
                         column = span.step(index, width)[0]
                         origin = batch, query_head if by_keys else head // problem.group, column, 0
+                        stage = ring.acquire(ring.nbytes + (staged_facts[0].nbytes if by_keys else 0))
+                        tma.load(stage.tiles[0], other[0], origin, stage.full)
+                        tma.load(stage.tiles[1], other[1], origin, stage.full)
                         if by_keys:
-                            ring.load((other[0], origin), (other[1], origin), (facts, (batch, query_head, 0, column)))
-                        else:
-                            ring.load((other[0], origin), (other[1], origin))
+                            tma.load(staged_facts[stage.index], facts, (batch, query_head, 0, column), stage.full)
         return
 
     first, second = wgmma.accumulator(STRIP, head_size), wgmma.accumulator(STRIP, head_size)
@@ -151,21 +151,22 @@ def backward(
             span = rules.span(batch, query_head, top, ROWS, width)
             place = rules.place(batch, query_head, fragments.row_indices(STRIP, strip))
             for index in dynamic_range(span.count):
-                step, stage = span.step(index, width), ring.wait().tiles
+                step, stage = span.step(index, width), ring.wait()
+                other_first, other_second = stage.tiles
                 scores, d_weights = wgmma.accumulator(STRIP, width), wgmma.accumulator(STRIP, width)
-                wgmma.mma(scores, own_first, stage[0].T, accumulate=False)
+                wgmma.mma(scores, own_first, other_first.T, accumulate=False)
                 wgmma.wait(1)  # the step before, whose operands must leave their registers first
                 if gives_first:
-                    wgmma.mma(d_weights, own_second, stage[1].T, accumulate=False)
+                    wgmma.mma(d_weights, own_second, other_second.T, accumulate=False)
                 if is_begun:
                     ring.release()
                 wgmma.wait(1 if gives_first and not functions.has_slopes else 0)
                 if by_keys:
-                    level = fragments.load(stage[2][0:1])
+                    level = fragments.load(staged_facts[stage.index][0:1])
                 if functions.changes_scores:
                     changed, slopes = rules.scored(scores, place, step[0], functions)
                     if gives_first and functions.has_slopes:  # at once, since no registers are left to keep them in
-                        mean = fragments.load(stage[2][1:2]) if by_keys else mean
+                        mean = fragments.load(staged_facts[stage.index][1:2]) if by_keys else mean
                         d_weights.assign((d_weights - mean) * slopes)
                     scores.assign(changed * LOG2_E - level)
                 else:
@@ -173,15 +174,15 @@ def backward(
                 rules.hide(scores, place, span, step, functions)
                 weights = fragments.apply(approx.exp2, scores)
                 if gives_second and not late:
-                    wgmma.mma(second, weights.astype(dtype), stage[1], accumulate=is_begun)
+                    wgmma.mma(second, weights.astype(dtype), other_second, accumulate=is_begun)
                 if gives_first:
                     wgmma.wait(1 if gives_second and not late else 0)
                     if not functions.has_slopes:
-                        mean = fragments.load(stage[2][1:2]) if by_keys else mean
+                        mean = fragments.load(staged_facts[stage.index][1:2]) if by_keys else mean
                     d_scores = (weights * (d_weights if functions.has_slopes else d_weights - mean)).astype(dtype)
                     if late:
-                        wgmma.mma(second, weights.astype(dtype), stage[1], accumulate=is_begun)
-                    wgmma.mma(first, d_scores, stage[0], accumulate=is_begun)
+                        wgmma.mma(second, weights.astype(dtype), other_second, accumulate=is_begun)
+                    wgmma.mma(first, d_scores, other_first, accumulate=is_begun)
                 if adds_queries:
                     d_scores.store(exchange[turn].rows(STRIP * role.index, STRIP))
                     fence.proxy_async()
