@@ -78,7 +78,7 @@ def attention(
     """
     masks = causal, scale, window, align, softcap, score_mod, score_grad, score_args, mask_mod, mask_args
     options = Options(*masks, query_offsets, key_offsets, deterministic)
-    if is_for_pytorch(q, k, v, *(score_args if isinstance(score_args, (tuple, list)) else ())):
+    if is_for_pytorch(q, k, (v, *(score_args if isinstance(score_args, (tuple, list)) else ()))):
         from . import pytorch_calls
 
         cache = {"key_lengths": key_lengths, "page_table": page_table}

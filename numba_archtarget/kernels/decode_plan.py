@@ -16,6 +16,7 @@ from .wgmma_decode import COMBINED_COLUMNS, KEYS, MOST_PARTS, ROWS, THREADS, com
 
 _STAGES = {64: 6, 128: 3, 256: 3}  # two blocks share an SM, except with the largest heads
 _FEWEST_KEYS = 128  # of a part
+_ENDS = 256  # a block's start and end take about as long as this many keys
 _WORTH_SPLITTING = 1024  # keys
 
 
@@ -29,9 +30,14 @@ def suits(call: Call) -> bool:
 
 
 def parts_of(tiles: int, keys: int, resident_blocks: int, dtype: str) -> int:
-    """As many as run at once, and enough that no accumulator sums too many keys."""
-    parts = max(min(resident_blocks // tiles, keys // _FEWEST_KEYS), -(-keys // LONG[dtype]), 1)
-    return min(parts, MOST_PARTS)
+    """As many as fill the waves of blocks best, and enough that no accumulator sums too many keys."""
+    fewest = min(max(-(-keys // LONG[dtype]), 1), MOST_PARTS)
+    most = min(max(keys // _FEWEST_KEYS, fewest), MOST_PARTS)
+
+    def time(parts: int) -> int:
+        return -(-tiles * parts // resident_blocks) * (-(-keys // parts) + _ENDS)
+
+    return min((min(max(waves * resident_blocks // tiles, fewest), most) for waves in range(1, 9)), key=time)
 
 
 def plan(call: Call, out: nat.ArrayView) -> Launch:

@@ -67,13 +67,10 @@ def matmul(
     A call that needs a workspace allocates it from `a`'s library, unless `workspace` is an array of at least
     `matmul_workspace_bytes` that nothing else uses until the call's work has ended.
     """
-    if workspace is not _MEASURE and (
-        is_for_pytorch(a, b)
-        if scale_a is None and scale_b is None and epilogue is None
-        else is_for_pytorch(
-            a, b, scale_a, scale_b, *(epilogue_args if isinstance(epilogue_args, (tuple, list)) else ())
-        )
-    ):
+    is_scaled = scale_a is not None or scale_b is not None
+    is_finished, is_padded = is_scaled or epilogue is not None, False
+    finishers = is_finished and (scale_a, scale_b, *(epilogue_args if isinstance(epilogue_args, (tuple, list)) else ()))
+    if is_for_pytorch(a, b, finishers) and workspace is not _MEASURE:
         from . import pytorch_calls
 
         finishing = {"scale_a": scale_a, "scale_b": scale_b, "epilogue": epilogue, "out_dtype": out_dtype}
@@ -86,8 +83,6 @@ def matmul(
         given = {name: x for name, x in {**finishing, **running, **reducing, **others}.items() if x is not None}
         return pytorch_calls.matmul(a, b, out, given)
     (a, a_address, a_layout), (b, b_address, b_layout) = _peek(a, stream), _peek(b, stream)
-    is_scaled = scale_a is not None or scale_b is not None
-    is_finished, is_padded = is_scaled or epilogue is not None, False
     reduction = None if reduce is None and axis == -1 and identity is None else Reduction.of(reduce, axis, identity)
     if out is None:
         key = a_layout, b_layout, out_dtype, is_finished, precision, reduction

@@ -1,8 +1,9 @@
-"""Attention, backward. No two blocks add to one gradient, so the results are the same from run to run.
+"""Attention, backward.
 
 A block owns a tile of rows and streams the columns past it. The kernel runs once with the queries as rows, for their
-gradient, and once with the keys as rows, for theirs and the values'. Either way the weights and the scores' gradients
-serve from registers. Both runs compute the scores, so they take 7 products where one with atomic sums takes 5.
+gradient, and once with the keys as rows, for theirs and the values'. No two blocks add to one gradient, so the results
+are the same from run to run. Both runs compute the scores, and so take 7 products. With `adds_queries`, the second run
+does all in 5, and adds to the queries' gradient in no fixed order.
 """
 
 import math
@@ -109,7 +110,9 @@ def backward(
         staged_facts = tiles.allocate((stages, 2, width), float32)
     staging = tiles.allocate((2, STRIP, staged_columns), dtype, 128)
     if adds_queries:
+        # With the swizzle of the ring's tiles, each of their MMAs would get a proxy fence.
         exchange = tiles.allocate((2, ROWS, width), dtype, 64, fences=False)
+        staged_sums = staging.reinterpret(tiles.layout((width, head_size), float32, 128))
     work = schedules.Causal(problem.batches, problem.heads, rules.rows, ROWS, problem.section)
     mirror = ((rules.rows + 63) & -64) - ROWS  # under a causal mask, the first keys have the most work
     members = problem.group if by_keys else 1
@@ -187,13 +190,17 @@ def backward(
                     d_scores.store(exchange[turn].rows(STRIP * role.index, STRIP))
                     fence.proxy_async()
                     wgmma.wait(1)  # frees the weights' registers, which ptxas does not see inside the branch
+                    tma.wait(read=True)  # so the barrier also says that the staging tiles are free
                     if turn == role.index:
                         warpgroup.barrier(1 + turn, 256)
                         d_queries = wgmma.accumulator(width, head_size)
                         wgmma.mma(d_queries, exchange[turn].T, whole[0], accumulate=False)
                         wgmma.wait()
-                        via = staging[role.index].reinterpret(tiles.layout((STRIP, staged_columns // 2), float32, 128))
-                        tma.reduce(sums, (batch, query_head, step[0], 0), d_queries, via=via)
+                        d_queries.store(staged_sums)
+                        fence.proxy_async()
+                        warpgroup.sync()
+                        if warpgroup.elect():
+                            tma.reduce(sums, (batch, query_head, step[0], 0), staged_sums)
                     else:
                         warpgroup.arrive(1 + turn, 256)
                     turn = 1 - turn
@@ -201,6 +208,9 @@ def backward(
         own_ring.release()
         wgmma.wait()
         ring.release()
+        if adds_queries:
+            tma.wait(read=True)
+            warpgroup.barrier(3, 256)
         destination = batch, head, strip if strip >= 0 else rules.rows, 0  # TMA stores take no negative origin
         if gives_second:
             tma.store(gradients[1], destination, second, via=staging[role.index])

@@ -11,12 +11,13 @@ from . import cost_model, split_k
 from .gemm_arguments import BYTES
 from .gemm_layout import GemmLayout, result_at, tensor_map, transposed
 from .operands import OperandError
-from .planning import Planning, Run, with_operands_swapped
+from .planning import Planning, Run
 from .reduction import WIDTH
 from .tiling import Config
 from .wgmma_matmul import Form, Problem, gemm
 
 _ADDRESSES_KEPT = 8
+_shared_form = functools.lru_cache(maxsize=256)(Form)  # a launch knows the same object sooner than an equal one
 
 
 @functools.cache
@@ -80,7 +81,7 @@ def _plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: 
     down, across = config.tiles(m, n)
     ragged = bool(m % (config.rows * config.cluster_rows) or n % (config.columns * config.cluster_columns))
     finishing = ragged and layout.has_epilogue, layout.swaps_epilogue
-    form = Form(a_k_major, b_k_major, promote, *finishing, a.dtype in BYTES, parts > 1, layout.reduce)
+    form = _shared_form(a_k_major, b_k_major, promote, *finishing, a.dtype in BYTES, parts > 1, layout.reduce)
     a_box, b_box, c_box = boxes(config, form)
     a_at, b_at = tensor_map(a, a_box).at, tensor_map(b, b_box).at
     c_at = result_at(layout) if layout.reduction else tensor_map(stored, c_box).at
@@ -93,9 +94,12 @@ def _plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: 
 
     @functools.lru_cache(maxsize=_ADDRESSES_KEPT)  # allocators hand the same ones out again
     def arrays_at(a: int, b: int, c: int) -> tuple[Any, ...]:
-        return a_at(a), b_at(b), c_at(c)
+        return (a_at(b), b_at(a), c_at(c)) if config.transposed else (a_at(a), b_at(b), c_at(c))
 
-    def launch(workspace: Any, a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
-        launcher(stream)(*arrays_at(a, b, c), sizes, *finishing, form, config)
+    def launch(workspace: Any, a: int, b: int, c: int, stream: Any, alpha: Any, *rest: Any) -> None:
+        a_scale, b_scale, extras, function = rest
+        if config.transposed:
+            a_scale, b_scale = b_scale, a_scale
+        launcher(stream)(*arrays_at(a, b, c), sizes, alpha, a_scale, b_scale, extras, function, form, config)
 
-    return with_operands_swapped(launch) if config.transposed else launch
+    return launch

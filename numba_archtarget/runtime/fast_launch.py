@@ -77,6 +77,13 @@ class _Writer(Guards):
 
     def argument(self, a: str, parameter: Parameter, value: Any) -> None:
         """Write the code for the variable `a`, given a value that the general path has taken for this parameter."""
+        if isinstance(value, tuple) and parameter.kind == "constant":  # which is mostly the same object again
+            with self.only_if(f"{a} is not {self.name(value)}"):
+                self._argument(a, parameter, value)
+        else:
+            self._argument(a, parameter, value)
+
+    def _argument(self, a: str, parameter: Parameter, value: Any) -> None:
         self.miss_if(f"type({a}) is not {self.name(type(value))}")
         if isinstance(value, tuple) and parameter.kind in ("tuple", "constant"):
             self.miss_if(f"len({a}) != {len(value)}")

@@ -1,6 +1,7 @@
 """The source of a fast path as it is being written, and rules that the fast and the general path both apply."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -36,6 +37,14 @@ class Guards:
 
     def miss_if(self, *conditions: str) -> None:
         self.lines.append(f"if {' or '.join(conditions)}: return")
+
+    @contextmanager
+    def only_if(self, condition: str) -> Iterator[None]:
+        """The statements written within run only under a condition."""
+        self.lines.append(f"if {condition}:")
+        start = len(self.lines)
+        yield
+        self.lines[start:] = [f"    {line}" for line in self.lines[start:]]
 
     def enforce(self, rule: Rule, variable: str, address: str) -> None:
         self.miss_if(rule.broken.format(value=variable, address=address))

@@ -87,6 +87,7 @@ def test_any_finite_scale(scale):
 def test_parts_fill_the_gpu_and_bound_each_sum():
     assert [parts_of(8, keys, 264, "bfloat16") for keys in (100, 2048, 131_072)] == [1, 16, 33]
     assert [parts_of(512, 131_072, 264, dtype) for dtype in ("bfloat16", "float16")] == [1, 8]
+    assert parts_of(192, 16384, 264, "bfloat16") == 4
 
 
 @pytest.mark.parametrize(
