@@ -125,3 +125,23 @@ def test_a_wrong_next_is_refused():
             out[1] = each
 
     assert "returns whether there is an item" in refusal(kernel, INTS)
+
+
+class Shifted(NamedTuple):
+    by: object
+
+    def of(self, index):
+        if self.by is None:
+            return index
+        return index + self.by[0] if self.by is not None else -1
+
+
+@pytest.mark.gpu
+def test_a_test_of_a_field_for_none_removes_the_other_branch():
+    @nat.jit
+    def kernel(out, plain, shifted):
+        out[0], out[1] = plain.of(3), shifted.of(3)
+
+    out = np.zeros(2, np.int64)
+    kernel[1, 1](out, Shifted(None), Shifted(cuda.to_device(np.array([4]))))
+    assert out.tolist() == [3, 7]

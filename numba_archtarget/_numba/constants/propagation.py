@@ -189,7 +189,11 @@ class Folder:
         if (value := self.value(variable)) is not UNKNOWN:
             return value is None
         read = self.attributes.get(variable.name)
-        if read and not self.plain and isinstance(kind := self.types.of(read.value), types.BaseNamedTuple):
+        if (
+            read
+            and (self.rewrite or not self.plain)
+            and isinstance(kind := self.types.of(read.value), types.BaseNamedTuple)
+        ):
             field = kind[kind.fields.index(read.attr)] if read.attr in kind.fields else None
             if field is not None and not isinstance(field, types.Optional | ConstantType):
                 return field == types.none
