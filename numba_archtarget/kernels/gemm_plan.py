@@ -40,20 +40,21 @@ def plan(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, options: Option
     if not (planning.has("mma.sync.f64") if is_wide else has_wgmma or a.dtype in HALVES):
         needs = "sm_90 or later" if is_wide else "wgmma, which only sm_90a has"
         raise OperandError(f"matmul of {options.precision or a.dtype} needs {needs}. Use {' or '.join(HALVES)} here.")
+    if options.reduction and options.config is not None and not is_wide:
+        raise OperandError("`reduce` has one tiling. Leave `config` out.")
     if options.reduction and not (is_wide or has_wgmma):
         raise OperandError(f"`reduce` with {a.dtype} needs wgmma, which only sm_90a has. Use float32 here.")
     only_k_major = a.itemsize != 2 and not is_wide  # wgmma transposes no other elements than those of 16 bits
-    alignment = min(a.itemsize, out.itemsize) if is_wide else operands.ALIGNMENT
+    reading, writing = (a.itemsize, out.itemsize) if is_wide else (operands.ALIGNMENT,) * 2  # what must be aligned
+    may_overrun = options.is_padded or not has_wgmma
     staged = (
-        staging.stage_input(a, True if only_k_major else None, planning, max(alignment, a.itemsize)),
-        staging.stage_input(b, False if only_k_major else None, planning, max(alignment, a.itemsize)),
-        None
-        if options.reduction
-        else staging.stage_output(out, alignment, options.is_padded or not has_wgmma, planning),
+        staging.stage_input(a, True if only_k_major else None, planning, reading),
+        staging.stage_input(b, False if only_k_major else None, planning, reading),
+        None if options.reduction else staging.stage_output(out, writing, may_overrun, planning),
     )
     a, b, out = (each.view if each else view for each, view in zip(staged, (a, b, out), strict=True))
     keep_rows = options.has_epilogue or options.scales_rows or options.reduction is not None
-    layout = canonicalize(a, b, out, keep_rows, alignment, options.reduction)
+    layout = canonicalize(a, b, out, keep_rows, min(reading, writing), options.reduction)
     layout = layout._replace(has_epilogue=options.has_epilogue)
     if is_wide:
         run = _plan_wide(layout, options, planning, has_wgmma)

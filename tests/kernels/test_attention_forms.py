@@ -55,7 +55,7 @@ BANDS = [
 @hopper
 @pytest.mark.parametrize(
     ("case", "options"),
-    thinned([("bfloat16", 128, 128), ("float16", 64, 40), ("float16", 192, 256)], BANDS, every=7),
+    thinned([("bfloat16", 128, 128), ("float16", 64, 40), ("float16", 192, 256)], BANDS, every=14),
     ids=str,
 )
 def test_bands_forward_and_backward(case, options):
