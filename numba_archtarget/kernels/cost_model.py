@@ -17,7 +17,7 @@ from .capacity import Capacity
 from .tiling import ROW_BYTES, Config
 
 _SECTOR_BYTES = 32
-_SHARPNESS = 8  # how nearly the slowest unit of an SM alone sets its pace
+_SHARPNESS = 8.0  # how nearly the slowest unit of an SM alone sets its pace
 # Not fitted: the cycles of an epilogue for each element, and of a step's promotion of fp8 sums.
 _EPILOGUE, _PROMOTION = 0.15, 19
 
@@ -97,7 +97,7 @@ def tabulate(listed: Sequence[Candidate], kind: Kind, capacity: Capacity, costs:
     """What the estimate needs of the candidates as arrays, since a loop over them would take too long."""
     terms = [_terms(candidate, kind, capacity, costs) for candidate in listed]
     arrays = {name: np.array([each[name] for each in terms], float).T.copy() for name in terms[0]}
-    return SimpleNamespace(**arrays, sm_count=capacity.sm_count)
+    return SimpleNamespace(**arrays, by_skews={})
 
 
 def _terms(candidate: Candidate, kind: Kind, capacity: Capacity, costs: Costs) -> dict[str, Any]:
@@ -108,9 +108,11 @@ def _terms(candidate: Candidate, kind: Kind, capacity: Capacity, costs: Costs) -
     asked = rows / config.cluster_columns, loaded / config.cluster_rows
     sent = asked[0] * (config.cluster_columns > 1) + asked[1] * (config.cluster_rows > 1)
     sides = {
-        "tile": (rows, columns),
+        "sharers": (config.cluster_rows, config.cluster_columns),
         "span": (rows * config.cluster_rows, columns * config.cluster_columns),
         "asked": asked,
+        "at_edge": tuple(costs.row_at_edge * each for each in asked),
+        "outside": tuple(costs.row_outside * each for each in asked),
         "least_skew": (0, (loaded > columns) / 2),  # such tiles start between lines
     }
     row_bytes = ROW_BYTES if config.transposed else config.store_columns * (4 if is_parted else kind.out_itemsize)
@@ -118,16 +120,17 @@ def _terms(candidate: Candidate, kind: Kind, capacity: Capacity, costs: Costs) -
     starting = costs.launch + costs.first_row * (rows + loaded) + costs.cluster * math.log2(config.blocks)
     gathering = (costs.split + costs.gathered * (config.splits - 1) * own) * (config.splits > 1)
     takes_turns = config.turns or config.resident > 1
+    multiplying = costs.product * rows * columns + costs.row_moved * (rows + sum(asked)) + _PROMOTION * kind.promote
     return {
         **{name: pair[::-1] if config.transposed else pair for name, pair in sides.items()},
         "depth": config.depth * config.splits,
         "blocks": config.blocks,
         "at_once": capacity.clusters[config.blocks - 1],
+        "room_for_parts": capacity.clusters[config.blocks - 1] * is_parted,
         "most_waves": 1 if config.splits > 1 or is_parted else math.inf,
         "is_parted": is_parted,
-        "multiplying": costs.product * rows * columns
-        + costs.row_moved * (rows + sum(asked))
-        + _PROMOTION * kind.promote,
+        "multiplying": multiplying,
+        "throttling": multiplying * costs.power / sm_count,  # for each SM at work
         "waiting": max(costs.step, (costs.latency + costs.sharer_latency * (config.sharers - 1)) / config.stages),
         "issuing": costs.row_asked * sum(asked) + costs.row_sent * sent,
         "stored": rows * columns / config.splits,
@@ -136,48 +139,58 @@ def _terms(candidate: Candidate, kind: Kind, capacity: Capacity, costs: Costs) -
         "hidden": epilogue * config.turns,
         "uncrowded": sm_count // 2 if config.blocks == 1 else sm_count * 5 // 11,  # clusters are spread less evenly
         "overlap": 1 - (costs.overlapped if takes_turns else 1),
-        "once": starting + gathering + epilogue * config.turns,
+        "once": starting + gathering + epilogue * config.turns + costs.sum_start * is_parted,
     }
 
 
+def _with_skews(table: SimpleNamespace, skews: tuple[float, ...], costs: Costs) -> tuple[Any, Any, Any]:
+    """What a step's rows cost their own block, what they cost L2, and what a tile's stores cost for each SM at work."""
+    if skews not in table.by_skews:
+        skewed = np.maximum(np.array(skews[:2])[:, None], table.least_skew) * table.asked
+        storing = table.stored * (table.narrowness + costs.skewed_store * (skews[2] == 1))
+        table.by_skews[skews] = table.issuing + costs.skewed * skewed.sum(axis=0), costs.row_skewed * skewed, storing
+    return table.by_skews[skews]
+
+
 def cycles(table: SimpleNamespace, problem: Problem, costs: Costs) -> tuple[Any, Any]:
-    """Each candidate's estimate, which is infinite where it does not suit the sizes, and its parts of K."""
-    kind, batch, m, n, k, a_skew, b_skew, c_skew = problem
-    lengths, skews = (np.array(pair, float)[..., None] for pair in ((m, n), (a_skew, b_skew)))
-    tiles, steps = np.ceil(lengths / table.span), np.ceil(k / table.depth)
-    count = tiles[0] * tiles[1] * batch
-    parts = split_k.parts(steps, table.is_parted * table.at_once / count)
-    count, steps, is_parted = count * parts, np.ceil(steps / parts), parts > 1
+    """Each candidate's estimate, which is infinite where it does not suit the sizes, and its parts of K.
+
+    Each of NumPy's calls takes half a microsecond of a new shape's planning, so all that can be is in the table.
+    """
+    (kind, batch, m, n, k), (issuing, fetching, storing) = problem[:5], _with_skews(table, problem[5:], costs)
+    exact_tiles = np.array(((m,), (n,)), float) / table.span
+    tiles, steps = np.ceil(exact_tiles), np.ceil(float(k) / table.depth)
+    count = tiles[0] * tiles[1] * float(batch)
+    parts = split_k.parts(steps, table.room_for_parts / count)
+    count, steps = count * parts, np.ceil(steps / parts)
     exact_waves = count / table.at_once
     waves = np.ceil(exact_waves)
-    busy, later = np.minimum(count, table.at_once) * table.blocks, waves > 1
+    busy, later_waves = np.minimum(count, table.at_once) * table.blocks, waves - 1.0
+    has_later = np.sign(later_waves)
 
-    spanned, skews = tiles * table.span, np.maximum(skews, table.least_skew)
-    inside = lengths / spanned
+    inside = exact_tiles / tiles
     # One wave waits for the block at the edge. Over several, the edges spread out.
-    at_edge = np.minimum(1, (spanned - lengths) / table.tile) / np.minimum(waves, tiles)
-    by_row = np.array([costs.skewed * skews + costs.row_at_edge * at_edge, inside * skews, 1 - inside]) * table.asked
-    slowed, fetching, filling = by_row[:, 0] + by_row[:, 1]
-    working_sms, waiting = busy * inside[0] * inside[1], 1 - table.overlap * later
-    step = _slowest(
-        _SHARPNESS,
-        table.multiplying * (1 + costs.power / table.sm_count * working_sms),
+    at_edge = np.minimum((tiles - exact_tiles) * table.sharers, 1.0) / np.minimum(waves, tiles) * table.at_edge
+    fetched, filled = inside * fetching, table.outside - inside * table.outside
+    working_sms, waiting = busy * inside[0] * inside[1], 1.0 - table.overlap * has_later
+    times = [
+        table.multiplying + table.throttling * working_sms,
         table.waiting * waiting,
-        (table.issuing + slowed) * (1 + costs.crowded * (busy > table.uncrowded)),
-        busy * costs.row_skewed * fetching,
-        busy * costs.row_outside * filling,
-    )
+        (issuing + at_edge[0] + at_edge[1]) * np.where(busy > table.uncrowded, 1 + costs.crowded, 1.0),
+        busy * (fetched[0] + fetched[1]),
+        busy * (filled[0] + filled[1]),
+    ]
+    # A maximum that the runners-up raise a little, since units which work side by side hold each other up.
+    mainloop = steps * np.add.reduce(np.array(times) ** _SHARPNESS) ** (1 / _SHARPNESS)
 
-    mainloop = steps * step
-    ending = table.ending + working_sms * table.stored * (table.narrowness + costs.skewed_store * (c_skew == 1))
-    later_tiles = (waves - 1 - costs.idle_gain * (waves - exact_waves)) * later
+    ending = table.ending + working_sms * storing
+    later_tiles = later_waves - costs.idle_gain * (waves - exact_waves) * has_later
     working = mainloop + later_tiles * (np.maximum(mainloop, table.hidden) + (ending + costs.tile) * waiting)
-    moved = batch * ((m + n) * k * kind.itemsize + m * n * kind.out_itemsize)
-    summing = is_parted * (costs.sum_start + costs.sum_byte * 4 * batch * m * n * parts)
-    estimates = table.once + ending + summing + _slowest(costs.memory_sharpness, working, costs.byte * moved)
-    return np.where((waves <= table.most_waves) & (is_parted == table.is_parted), estimates, np.inf), parts
-
-
-def _slowest(sharpness: float, first: Any, *others: Any) -> Any:
-    """A maximum that the runners-up raise a little, since units which work side by side hold each other up."""
-    return sum((time**sharpness for time in others), first**sharpness) ** (1 / sharpness)
+    moving, sharpness = (
+        costs.byte * batch * ((m + n) * k * kind.itemsize + m * n * kind.out_itemsize),
+        costs.memory_sharpness,
+    )
+    summing = table.is_parted * (costs.sum_byte * 4 * batch * m * n) * parts
+    estimates = table.once + ending + summing + (working**sharpness + moving**sharpness) ** (1 / sharpness)
+    estimates[(waves > table.most_waves) | (parts <= table.is_parted)] = np.inf
+    return estimates, parts

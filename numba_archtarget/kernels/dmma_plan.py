@@ -1,6 +1,7 @@
 """Chooses the tiling of the GEMM that sums in float64, and plans its launch."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -49,6 +50,11 @@ def choose(layout: GemmLayout, device: Any) -> Choice:
     return min(_choices(layout, device))
 
 
+def least_cycles(layout: GemmLayout, device: Any) -> float:
+    """No tiling takes less than the tensor cores do."""
+    return math.prod(layout.c.shape) * layout.k * reals_in(layout) ** 2 / (_PRODUCTS * device.sm_count)
+
+
 def _choices(layout: GemmLayout, device: Any) -> Iterator[Choice]:
     (batch, m, n), reals, sm_count = layout.c.shape, reals_in(layout), device.sm_count
     for config, rates in CONFIGS.items():
@@ -65,7 +71,11 @@ def _choices(layout: GemmLayout, device: Any) -> Iterator[Choice]:
         )
         for parts in {
             1,
-            *(int(split_k.parts(steps, room / count)) for room in (sm_count, sm_count * resident) if room >= 2 * count),
+            *(
+                split_k.whole_parts(steps, room / count)
+                for room in (sm_count, sm_count * resident)
+                if room >= 2 * count
+            ),
         }:
             each, own_steps = -(-count * parts // sm_count), -(-steps // parts)
             each = max(each, min(resident, 2 * each - 1))  # blocks that start early crowd onto the first free SMs

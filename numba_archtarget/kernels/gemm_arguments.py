@@ -1,5 +1,6 @@
 """What `matmul` checks of its arguments, and the shape and type of its result."""
 
+import functools
 import numbers
 from typing import Any
 
@@ -38,7 +39,7 @@ def result(
         raise OperandError(
             f"Scales, epilogues and `reduce` are for real sums, but `a` holds {a.dtype}. Apply them to the result."
         )
-    shape, dtype = _result_shape(a, b), _result_type(a, out_dtype, _result_types(a, is_finished, reduction))
+    shape, dtype = _result_shape(a, b), _result_type(a, out_dtype, _result_types(a.dtype, is_finished, reduction))
     return reduction.result_shape(shape) if reduction else shape, dtype
 
 
@@ -52,7 +53,7 @@ def check(
 ) -> None:
     shape, dtype = result(a, b, out_dtype, is_finished, reduction)
     operands.view(
-        "out", out, _result_types(a, is_finished, reduction) if out_dtype is None else [dtype], range(_RANKS.stop)
+        "out", out, _result_types(a.dtype, is_finished, reduction) if out_dtype is None else [dtype], range(_RANKS.stop)
     )
     operands.require_writable(out, shape, a=a, b=b)
 
@@ -82,17 +83,18 @@ def _result_shape(a: nat.ArrayView, b: nat.ArrayView) -> tuple[int, ...]:
     return *batch, *a.shape[-2:-1], *b.shape[1:][-1:]
 
 
-def _result_types(a: nat.ArrayView, is_finished: bool, reduction: Reduction | None) -> tuple[str, ...]:
+@functools.lru_cache(maxsize=256)
+def _result_types(dtype: str, is_finished: bool, reduction: Reduction | None) -> tuple[str, ...]:
     """The default comes first. Scales and epilogues give floats, which int32 would cut short in silence."""
     if reduction and reduction.gives_indices:
         return "int64", "int32"
-    if reduction and a.dtype != "float64":
+    if reduction and dtype != "float64":
         return _FLOAT_RESULTS[::-1]
-    if a.dtype in WIDE:
-        return (a.dtype, *HALVES) if a.dtype == "float32" else (a.dtype,)
-    if a.dtype in BYTES:
+    if dtype in WIDE:
+        return (dtype, *HALVES) if dtype == "float32" else (dtype,)
+    if dtype in BYTES:
         return ("int32",) * (not is_finished) + _FLOAT_RESULTS[::-1]
-    return tuple(sorted(_FLOAT_RESULTS, key=lambda name: name != a.dtype))
+    return tuple(sorted(_FLOAT_RESULTS, key=lambda name: name != dtype))
 
 
 def type_name(dtype: Any) -> str:

@@ -55,9 +55,14 @@ def canonicalize(
     """
     (a, b, c), offsets = merge_batches([a, b, out])
     (batch, m, _), k = c.shape, a.shape[2]
-    if not keep_rows and not b.strides[0] and all(m == 1 or x.strides[0] == m * x.strides[1] for x in (a, c)):
+    if (
+        batch > 1
+        and not keep_rows
+        and not b.strides[0]
+        and all(m == 1 or x.strides[0] == m * x.strides[1] for x in (a, c))
+    ):
         tall = [x.with_layout((1, batch * m, x.shape[2]), (0, x.strides[m > 1], x.strides[2])) for x in (a, c)]
-        if batch > 1 and all(has_rows(each, alignment) for each in tall):
+        if all(has_rows(each, alignment) for each in tall):
             (a, c), b = tall, b.with_layout((1, *b.shape[1:]), b.strides)
     swapped = reduction.axis == -2 if reduction else not has_rows(c, alignment)
     if swapped:
@@ -113,7 +118,7 @@ def as_reals(view: nat.ArrayView) -> nat.ArrayView:
 
 def distinct(view: nat.ArrayView) -> nat.ArrayView:
     """A batch that repeats one matrix, as a batch of one."""
-    return view.with_layout((view.shape[0] if view.strides[0] else 1, *view.shape[1:]), view.strides)
+    return view if view.strides[0] or view.shape[0] == 1 else view.with_layout((1, *view.shape[1:]), view.strides)
 
 
 def tensor_map(view: nat.ArrayView, box: tuple[int, ...]) -> nat.TensorMap:
@@ -125,8 +130,11 @@ def tensor_map(view: nat.ArrayView, box: tuple[int, ...]) -> nat.TensorMap:
 
 def tidied(view: nat.ArrayView, offsets: Sequence[int] = ()) -> nat.ArrayView:
     """An axis of one element, and an empty array, may have had any stride, but the kernels step past the edges."""
-    outer = (step if n > 1 and all(view.shape) else 0 for n, step in zip(view.shape[:2], view.strides, strict=False))
-    address = math.gcd(view.address, *offsets, ALIGNMENT) % ALIGNMENT if all(view.shape) else 0
+    (batch, rows, columns), strides = view.shape, view.strides
+    address, outer = 0, (0, 0)
+    if batch and rows and columns:
+        address = math.gcd(view.address, *offsets, ALIGNMENT) % ALIGNMENT
+        outer = strides[0] * (batch > 1), strides[1] * (rows > 1)
     return nat.ArrayView(address, view.shape, (*outer, view.itemsize), view.element, None, view.current_stream)
 
 

@@ -71,15 +71,15 @@ def _plan_wide(layout: GemmLayout, options: Options, planning: Planning, has_wgm
     by_residues = has_wgmma and options.precision == "int8" and residue_plan.choose(layout, planning.device)
     config, parts, is_guarded = options.config, options.parts, options.precision != "float16x3"
     if config is None:
-        safe = dmma_plan.choose(layout, planning.device)
-        fast = halves_plan.choose(layout, planning.device, is_guarded) if by_halves else by_residues
-        _, config, parts = choice = fast if fast and fast.cycles < _WORTH_SPLITS * safe.cycles else safe
-        if (
-            choice is safe
-            and options.may_cut_rows
-            and (rows := dmma_plan.whole_waves(layout, planning.device, safe.cycles))
-        ):
-            return dmma_plan.plan_in_two(layout, planning, rows)
+        device = planning.device
+        choice = halves_plan.choose(layout, device, is_guarded) if by_halves else by_residues or None
+        if not choice or choice.cycles >= _WORTH_SPLITS * dmma_plan.least_cycles(layout, device):
+            safe = dmma_plan.choose(layout, device)
+            if not choice or choice.cycles >= _WORTH_SPLITS * safe.cycles:
+                if options.may_cut_rows and (rows := dmma_plan.whole_waves(layout, device, safe.cycles)):
+                    return dmma_plan.plan_in_two(layout, planning, rows)
+                choice = safe
+        _, config, parts = choice
     if isinstance(config, halves_plan.Config) and by_halves:
         return halves_plan.plan(layout, planning, config, parts, is_guarded)
     if isinstance(config, residue_plan.Config) and by_residues:

@@ -47,7 +47,7 @@ def choose(layout: GemmLayout, device: Any, is_guarded: bool) -> Choice | None:
         return None
     down, across, steps = -(-m // TILE), -(-reals * n // TILE), reals * -(-layout.k // DEPTH)
     count = batch * down * across
-    parts = 1 if layout.reduction else int(split_k.parts(steps, device.sm_count / count))
+    parts = 1 if layout.reduction else split_k.whole_parts(steps, device.sm_count / count)
     waves = math.ceil(count * parts / device.sm_count)
     is_paired = (down % 2 == 0 or down > 32) and parts == 1
     operand_bytes = sum(math.prod(distinct(view).shape) * view.itemsize for view in layout[:2])

@@ -158,9 +158,8 @@ def _plan(
     precision: Any,
     *rest: Any,
 ) -> _Plan:
-    options = gemm_plan.Options(None, *rest)
-    gemm_arguments.check(a, b, out, out_dtype, is_finished, options.reduction)
-    options = options._replace(precision=gemm_arguments.precision(precision, a.dtype))
+    gemm_arguments.check(a, b, out, out_dtype, is_finished, reduction=rest[-1])
+    options = gemm_plan.Options(gemm_arguments.precision(precision, a.dtype), *rest)
     if 0 in out.shape:
         return _Plan(None, (0,) * 6, 0, lambda *arguments: None)
     planning = Planning(nat.current_device())

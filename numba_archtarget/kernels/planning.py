@@ -1,7 +1,6 @@
 """What the planners of a GEMM's kernels share: the GPU, the parts of the workspace, and how a kernel is launched."""
 
 import functools
-import math
 import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -45,9 +44,11 @@ class Planning:
         One that stands in for a caller's array follows the stream of that view, `stream_of`.
         """
         pitch = pitch or shape[-1] * element.itemsize
-        strides = *(pitch * math.prod(shape[axis:-1]) for axis in range(1, len(shape))), element.itemsize
+        strides: tuple[int, ...] = (element.itemsize,)
         offset = self.workspace_bytes
-        self.workspace_bytes += rounded_up(pitch * math.prod(shape[:-1]), WORKSPACE_ALIGNMENT)
+        for length in shape[-2::-1]:
+            strides, pitch = (pitch, *strides), pitch * length
+        self.workspace_bytes += rounded_up(pitch, WORKSPACE_ALIGNMENT)
         return nat.ArrayView(offset, tuple(shape), strides, element, None, stream_of and stream_of.current_stream)
 
     def launcher(self, kernel: Any, blocks: int, threads: int, dependent: bool = True) -> Callable[[Any], Any]:

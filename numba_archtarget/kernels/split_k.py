@@ -13,17 +13,22 @@ from .operands import ALIGNMENT, element_of, rounded_up
 from .planning import UNFINISHED, Planning, Run, at, within
 from .sum_parts import IN_FLIGHT, VECTOR_BYTES, WARPS, add_up
 
-_FEWEST_STEPS = 8  # along K, of one part
+_FEWEST_STEPS = 8.0  # along K, of one part
 # Costs of the second kernel, in cycles of an SM.
 _START, _PART, _BYTE = 3000, 10, 0.00075
 
 
 def parts(steps: Any, room: Any) -> Any:
     """How many parts `steps` along K make, where the GPU has `room` for each tile that many times. It takes arrays."""
-    return np.maximum(1, np.floor(np.minimum(room, steps / _FEWEST_STEPS)))
+    return np.maximum(1.0, np.floor(np.minimum(room, steps / _FEWEST_STEPS)))
 
 
-def cycles(parts: Any, result_bytes: int) -> Any:
+def whole_parts(steps: int, room: float) -> int:
+    """The same for numbers."""
+    return max(1, int(min(room, steps / _FEWEST_STEPS)))
+
+
+def cycles(parts: int, result_bytes: int) -> float:
     return (parts > 1) * (_START + parts * (_PART + _BYTE * result_bytes))
 
 

@@ -87,7 +87,7 @@ def _plan_kernel(layout: GemmLayout, planning: Planning, config: Config, parts: 
     c_at = result_at(layout) if layout.reduction else tensor_map(stored, c_box).at
     count, steps = batch * down * across, max(1, -(-k // (config.depth * config.splits * parts)))
     band = config.band(sm_count)
-    sizes = Problem(*map(np.int32, (batch, m, n, band, k == 0, steps, parts, a.strides[0] > 0, b.strides[0] > 0)))
+    sizes = Problem(*np.array((batch, m, n, band, k == 0, steps, parts, a.strides[0] > 0, b.strides[0] > 0), np.int32))
     at_once = planning.capacity.clusters[config.blocks - 1] * config.resident
     clusters = count if config.splits > 1 else min(count, at_once)
     launcher = planning.launcher(kernel_for(config), clusters * config.blocks, config.threads)

@@ -35,11 +35,12 @@ class _Encoder:
         check(geometry)
         self.geometry = geometry
         self.parameter = _parameter("tensor_map", geometry.element.name, geometry.box, geometry.swizzle)
-        self.overrun, self._allows_bit_85 = overrun(geometry), geometry.is_large_and_dense
+        self.overrun = overrun(geometry)
         self.encoded: dict[int, bytes] = {}
         self._outputs: list[tuple[Any, Any]] = []
         element, shape, strides, box, steps, swizzle, l2_promotion, fill_nan = geometry
-        shape, box = ((*each[:-1], each[-1] * element.tensor_map_parts) for each in (shape, box))
+        if element.tensor_map_parts > 1:
+            shape, box = ((*each[:-1], each[-1] * element.tensor_map_parts) for each in (shape, box))
         outer = [
             ALIGNMENT if n == 1 and not _fits(stride) else stride for n, stride in zip(shape, strides, strict=True)
         ]
@@ -65,7 +66,7 @@ class _Encoder:
                 f"cuTensorMapEncodeTiled failed with {driver.explain(status)} for {self.geometry}. "
                 "Tensor maps need a GPU of compute capability 9.0 or later."
             )
-        if not self._allows_bit_85 and (byte := output.raw[_BIT_85_BYTE]) & _BIT_85 and _is_blackwell():
+        if (byte := output.raw[_BIT_85_BYTE]) & _BIT_85 and _is_blackwell() and not self.geometry.is_large_and_dense:
             output[_BIT_85_BYTE] = byte & ~_BIT_85
         encoded = output.raw
         self._outputs.append((output, pointer))

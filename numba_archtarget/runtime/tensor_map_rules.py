@@ -1,8 +1,9 @@
 """The rules of `cuTensorMapEncodeTiled`, in words. Nothing here needs a GPU."""
 
+import functools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._model.dtypes import Element
 from .._model.parameters import SWIZZLES
@@ -49,7 +50,10 @@ class Geometry(NamedTuple):
 
 def check(geometry: Geometry) -> None:
     """Raise an error that lists every rule that is broken."""
-    if faults := list(_structure_faults(geometry)) or [*_array_faults(geometry), *_box_faults(geometry)]:
+    if faults := list(_structure_faults(geometry)) or [
+        *_array_faults(geometry),
+        *_known_box_faults(geometry.element, geometry.box, geometry.steps, geometry.swizzle),
+    ]:
         raise TensorMapError(
             f"No tensor map describes a {geometry.element} array of shape {geometry.shape} with the box "
             f"{geometry.box}:" + "".join(f"\n  - {fault}" for fault in faults)
@@ -116,22 +120,26 @@ def _array_faults(geometry: Geometry) -> Iterator[str]:
         yield f"l2_promotion is 64, 128 or 256 B, or 0 for none, not {geometry.l2_promotion!r}"
 
 
-def _box_faults(geometry: Geometry) -> Iterator[str]:
-    box, steps, swizzle = geometry.box, geometry.steps, geometry.swizzle
+@functools.lru_cache(maxsize=256)  # arrays of ever new shapes meet the same few boxes
+def _known_box_faults(*box_facts: Any) -> tuple[str, ...]:
+    return tuple(_box_faults(*box_facts))
+
+
+def _box_faults(element: Element, box: tuple[int, ...], steps: tuple[int, ...], swizzle: int) -> Iterator[str]:
     for axis, (length, step) in enumerate(zip(box, steps, strict=True)):
-        most = _MAX_BOX_LENGTH // (geometry.element.tensor_map_parts if axis == len(box) - 1 else 1)
+        most = _MAX_BOX_LENGTH // (element.tensor_map_parts if axis == len(box) - 1 else 1)
         if not 1 <= step <= _MAX_STEP:
             yield f"axis {axis} has step {step}, outside 1 to {_MAX_STEP}"
         elif not 1 <= length * step <= most:
             yield f"the box spans {length * step} elements of axis {axis}, outside 1 to {most}"
     if steps[-1] != 1:
         yield f"the last axis has step {steps[-1]}, but TMA cannot skip elements within a row"
-    row_bytes = box[-1] * geometry.element.itemsize
+    row_bytes = box[-1] * element.itemsize
     if row_bytes % ALIGNMENT:
         yield f"a row of the box takes {row_bytes} B, which is not a multiple of {ALIGNMENT}"
     if swizzle not in SWIZZLES:
         yield f"the swizzle is 32, 64 or 128 B, or 0 for none, not {swizzle!r}"
     elif 0 < swizzle < row_bytes:
         yield f"a row of the box takes {row_bytes} B, more than the {swizzle} B swizzle spans; narrow the box"
-    if (box_bytes := math.prod(box) * geometry.element.itemsize) > _MAX_BOX_BYTES:
+    if (box_bytes := math.prod(box) * element.itemsize) > _MAX_BOX_BYTES:
         yield f"the box takes {box_bytes} B, more than the {_MAX_BOX_BYTES} B of an SM's shared memory"

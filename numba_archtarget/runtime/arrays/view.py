@@ -58,6 +58,8 @@ class ArrayView:
 
         A view is returned as it is, and an object that is no array raises `TypeError`.
         """
+        if type(array) is ArrayView:  # planning passes views on many times
+            return array
         return (adapter_of(array) or _refuse(array)).checked_view(array, stream)
 
     @staticmethod
