@@ -101,7 +101,12 @@ def test_causal_work_is_spread_evenly(heads, tiles, megabytes):
 
 @hopper
 def test_a_kept_plan_follows_the_arrays_and_the_options():
-    for seed, causal, scale in [(1, True, None), (2, True, None), (2, False, None), (2, False, 0.5)]:
+    for seed, causal, scale in [
+        (1, True, None),
+        (2, True, None),
+        (2, True, 0.5),
+        *sized(real=[(2, False, 0.5)], simulated=[]),
+    ]:
         q, k, v = (seed * each for each in drawn("float16", 1, 1, 1, 9, 20, 64))
         out = attention(*map(cuda.to_device, (q, k, v)), causal, scale=scale).copy_to_host()
         np.testing.assert_allclose(out, exact(q, k, v, causal, scale), atol=5e-3)

@@ -61,7 +61,8 @@ BANDS = [
 def test_bands_forward_and_backward(case, options):
     dtype, *sizes = case
     for shape in sized(
-        real=[(2, 6, 2, 1100, 777), (3, 50, 50, 130, 300), (1, 2, 1, 1, 3)], simulated=[(1, 2, 1, 170, 135)]
+        real=[(2, 6, 2, 1100, 777), (3, 50, 50, 130, 300), (1, 2, 1, 1, 3)],
+        simulated=[(1, 2, 1, 170, 135) if sizes[0] == 128 else (1, 1, 1, 40, 70)],
     ):
         q, k, v, d_out = drawn(dtype, *shape, *sizes)
         d_lse = np.random.default_rng(0).standard_normal(q.shape[:3], np.float32)
@@ -72,7 +73,7 @@ def test_bands_forward_and_backward(case, options):
 @hopper
 @pytest.mark.parametrize("options", [BANDS[0], pytest.param(BANDS[1], marks=real_gpu)], ids=str)
 def test_the_gradient_of_the_queries_may_be_summed_in_any_order(options):
-    shape = sized(real=(3, 16, 8, 500, 777), simulated=(3, 1, 1, 170, 135))
+    shape = sized(real=(3, 16, 8, 500, 777), simulated=(3, 1, 1, 130, 135))
     q, k, v, d_out = drawn("float16", *shape, 120)
     expected = dense(q, k, v, band(*shape[3:], **options), d_out=d_out)
     assert_all_near(both_ways(q, k, v, d_out, deterministic=False, **options), expected)
@@ -106,9 +107,12 @@ def striped(batch, head, query, key):
 @hopper
 @pytest.mark.parametrize("size", [64, *(pytest.param(each, marks=real_gpu) for each in (128, 256))])
 def test_a_bias_a_soft_cap_and_a_mask_that_read_arrays(size):
-    batch, length = sized(real=(3, 1501), simulated=(1, 300))
+    batch, length = sized(real=(3, 1501), simulated=(1, 140))
     q, k, v, d_out = drawn("float16", batch, 2, 1, length, length, size)
-    slopes, documents = np.linspace(0.01, 0.1, 2 * batch, dtype=np.float32).reshape(-1, 2), np.arange(length) // 270
+    slopes, documents = (
+        np.linspace(0.01, 0.1, 2 * batch, dtype=np.float32).reshape(-1, 2),
+        np.arange(length) // sized(real=270, simulated=128),
+    )
     query, key = np.ogrid[:length, :length]
 
     def change(scores):

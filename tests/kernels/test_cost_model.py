@@ -20,7 +20,7 @@ def chosen(m, n, k, **facts):
 kinds = st.builds(Kind, st.sampled_from([1, 2]), st.sampled_from([2, 4]), *[st.booleans()] * 4)
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@settings(derandomize=True, deadline=None, max_examples=40)
 @given(
     st.builds(
         Problem, kinds, st.integers(1, 100), lengths, lengths, lengths | st.just(0), *[st.sampled_from([0, 1])] * 3

@@ -153,7 +153,12 @@ def test_each_layout(orders):
 @pytest.mark.parametrize(
     ("config", "orders"),
     [
-        pytest.param(config, orders, marks=[real_gpu] * ((i + j) % 2), id="-".join(map(str, (*config[:7], j))))
+        pytest.param(
+            config,
+            orders,
+            marks=[real_gpu] * bool((i + j) % 2 or config.resident > 1),
+            id="-".join(map(str, (*config[:7], j))),
+        )
         for i, config in enumerate(SHARINGS)
         for j, orders in enumerate([(None, BY_COLUMNS, None), (BY_COLUMNS, None, None)])
     ],

@@ -48,7 +48,9 @@ KINDS = [("float16", {}), ("float32", HALVES), ("float64", {}), ("float32", {}),
 @pytest.mark.parametrize(
     ("dtype", "options", "op", "axis"),
     [
-        pytest.param(dtype, options, op, -1 - (i + j) % 2, marks=[real_gpu] * (i > 2 or j % 3 != i))
+        pytest.param(
+            dtype, options, op, -1 - (i + j) % 2, marks=[real_gpu] * ((i, j) not in [(0, 0), (0, 3), (1, 4), (2, 5)])
+        )
         for i, (dtype, options) in enumerate(KINDS)
         for j, op in enumerate(REFERENCES)
     ],
