@@ -73,12 +73,11 @@ TILINGS = (
 )
 # One consumer computes the epilogue while the other multiplies.
 _FOR_EPILOGUES = ("128x128 2x1 turns", "128x128 turns", "128x160 2x1 turns", "128x176 2x1 turns", "128x96 2x1 turns")
-_FOR_PROMOTION = ("128x176 2x1",)  # it stands in for the wider tiles, whose two accumulators do not fit
 
 
 def candidates(kind: Kind, shared_bytes: int) -> Iterator[Candidate]:
     """All that suit these types and layouts, whatever the sizes."""
-    names = [*TILINGS, *_FOR_EPILOGUES * kind.has_epilogue, *_FOR_PROMOTION * kind.promote]
+    names = [*TILINGS, *_FOR_EPILOGUES * kind.has_epilogue]
     if kind.out_itemsize != 2:  # only elements of 16 bits are transposed as they are stored
         names = [name.replace(" transposed", "") for name in names]
     return iter(suited(names, kind, shared_bytes).values())
