@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from numba import cuda
-from support import ptx_targets, run_python
+from support import ptx_targets, real_gpu, run_python
 
 import numba_archtarget as nat
 
@@ -105,7 +105,10 @@ def test_a_debug_kernel_raises_its_own_exception():
         launched(kernel)
 
 
-@pytest.mark.parametrize(("forced", "lto"), [("9.0a", True), ("9.0a", False), ("8.0", True)])
+@pytest.mark.parametrize(
+    ("forced", "lto"),
+    [("9.0a", True), *(pytest.param(*case, marks=real_gpu) for case in [("9.0a", False), ("8.0", True)])],
+)
 def test_nrt_allocations_balance_beside_linked_c(tmp_path, forced, lto):
     printed = run_python(
         f"""

@@ -120,20 +120,19 @@ def widths_of(dtype):
     return [n for n in range(8, 257, 8) if dtype != s8 or n <= 32 or n % 16 == 0]
 
 
-each_family = pytest.mark.parametrize(
-    "dtype, total_type", [(bf16, f32), (f16, f16), (f32, f32), (e4m3, f32), (s8, s32)], ids=str
-)
+FAMILIES = [(bf16, f32), (f16, f16), (f32, f32), (e4m3, f32), (s8, s32)]
 
 
-@each_family
+@pytest.mark.parametrize(("dtype", "total_type"), FAMILIES, ids=str)
 def test_every_n_assembles(dtype, total_type):
     compiled = nat.compile(every_n_kernel(dtype, total_type, widths_of(dtype)), (MATRIX,) * 3, target="sm_90a")
     assert [int(n) for n in re.findall(r"GMMA.64x(\d+)x", compiled.sass)] == widths_of(dtype)
 
 
 @hopper
-@each_family
-def test_values_of_every_n(dtype, total_type):
+@pytest.mark.parametrize("family", thinned(FAMILIES, every=4), ids=str)
+def test_values_of_every_n(family):
+    dtype, total_type = family
     depth, widths = 256 // dtype.bitwidth, widths_of(dtype)
     a, b = small_integers(dtype, (64, depth), 3), small_integers(dtype, (depth, 256), 4)
     out = launch(every_n_kernel(dtype, total_type, widths), a, b, np.full((64, 256), np.nan, np.float32))[-1]

@@ -156,7 +156,7 @@ def test_each_layout(orders):
         pytest.param(
             config,
             orders,
-            marks=[real_gpu] * bool((i + j) % 2 or config.resident > 1),
+            marks=[real_gpu] * bool((i + j) % 2 or i in (1, 4, 9)),
             id="-".join(map(str, (*config[:7], j))),
         )
         for i, config in enumerate(SHARINGS)
