@@ -1,12 +1,12 @@
 """A kernel as a function that `jax.jit` can call."""
 
-import math
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from .._model import dtypes
 from ..runtime.arrays import ArrayView
+from ..runtime.arrays.layout import c_strides
 
 _running = threading.local()  # XLA may call from several threads, each with a stream of its own
 
@@ -43,6 +43,6 @@ def _current_stream() -> int:
 def _view(buffer: Any, readonly: bool) -> ArrayView:
     """XLA's buffers are dense and stored by rows."""
     element, shape = dtypes.of(buffer.dtype), tuple(buffer.shape)
-    strides = tuple(element.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = c_strides(shape, element.itemsize)
     address = buffer.__cuda_array_interface__["data"][0]
     return ArrayView(address, shape, strides, element, None, _current_stream, readonly=readonly)

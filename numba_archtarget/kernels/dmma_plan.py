@@ -65,18 +65,10 @@ def _choices(layout: GemmLayout, device: Any) -> Iterator[Choice]:
         is_whole, area = config.warps == 8, config.rows * config.columns  # eight warps take all the registers
         resident = 1 if is_whole else min(_MOST_RESIDENT, device.max_shared_bytes // (config.stages * stage_bytes) or 1)
         multiplying = area * config.depth * reals / (_PRODUCTS * rates[reals - 1])
-        step, step_alone = (
-            max(multiplying, stage_bytes / _LOADED_BYTES),
-            max(multiplying / (1 if is_whole else _ALONE), _STEP_LATENCY),
-        )
-        for parts in {
-            1,
-            *(
-                split_k.whole_parts(steps, room / count)
-                for room in (sm_count, sm_count * resident)
-                if room >= 2 * count
-            ),
-        }:
+        step = max(multiplying, stage_bytes / _LOADED_BYTES)
+        step_alone = max(multiplying / (1 if is_whole else _ALONE), _STEP_LATENCY)
+        rooms = (room for room in (sm_count, sm_count * resident) if room >= 2 * count)
+        for parts in {1, *(split_k.whole_parts(steps, room / count) for room in rooms)}:
             each, own_steps = -(-count * parts // sm_count), -(-steps // parts)
             each = max(each, min(resident, 2 * each - 1))  # blocks that start early crowd onto the first free SMs
             waiting = -(-each // resident) * own_steps * step_alone
