@@ -106,6 +106,16 @@ def test_enums_strings_and_none_choose_branches():
     assert notes(kernel, nat.Constant(Mode.FAST), nat.Constant("quick"), nat.Constant(None)) == [1]
 
 
+def test_an_argument_that_is_not_none_chooses_its_branch():
+    def kernel(extra):
+        if extra is None:
+            note(extra.nothing)
+        else:
+            note(2)
+
+    assert notes(kernel, INTS) == [2]
+
+
 def test_a_value_that_a_loop_changes_is_no_constant():
     def kernel(out):
         count = 1

@@ -48,6 +48,7 @@ class Folder:
         self.state, self.func_ir, self.plain, self.rewrite, self.only = state, state.func_ir, plain, rewrite, only
         self.known: dict[str, Any] = {}
         self.attributes: dict[str, Any] = {}  # the expression behind each variable that holds an attribute
+        self.given: set[str] = set()  # the arguments whose types rule None out
         self.types = EarlyTypes(state)
         self.order: dict[int, int] = {}  # the position of each block that the walk has passed
         self.live = {min(self.func_ir.blocks)}
@@ -102,6 +103,8 @@ class Folder:
         source = statement.value
         if getattr(source, "op", None) == "getattr":
             self.attributes[statement.target.name] = source
+        elif isinstance(source, ir.arg_types) and not isinstance(self.state.args[source.index], types.Optional):
+            self.given.add(statement.target.name)
         value = self._value_of(source, label)
         if value is UNKNOWN:
             return
@@ -185,9 +188,11 @@ class Folder:
         return UNKNOWN if any(operand is UNKNOWN for operand in operands) else evaluate(function, *operands)
 
     def _is_none(self, variable: Any) -> Any:
-        """Beside constants, it is known of a struct's field, whose type says it."""
+        """Beside constants, it is known of an argument or a struct's field, whose type says it."""
         if (value := self.value(variable)) is not UNKNOWN:
             return value is None
+        if variable.name in self.given and not self.plain:
+            return False
         read = self.attributes.get(variable.name)
         if (
             read
