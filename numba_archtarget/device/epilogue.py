@@ -136,7 +136,7 @@ class Output(DeviceType):
     """Where a warpgroup's finished tiles go, as `epilogue.output` returns it."""
 
     def __init__(self, tensor_map: TensorMapType, held: Fragment, via: Tile, deferred: bool) -> None:
-        self.held, self.deferred = held, deferred
+        self.held, self.deferred, self.is_changed_in_place = held, deferred, deferred
         self.origin = types.UniTuple(types.int32, tensor_map.ndim)
         box = tensor_map.box[-1]
         half = held.shape[1] // box // 2 * box

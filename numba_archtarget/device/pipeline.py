@@ -46,6 +46,8 @@ class Ring(DeviceType):
     Each stage has its tiles, a full barrier and an empty barrier. Each thread tracks its own position in the ring.
     """
 
+    is_changed_in_place = True
+
     def __init__(self, stages: int, layouts: tuple[Layout, ...], cluster: int) -> None:
         self.stages, self.layouts, self.cluster, self.stage = stages, layouts, cluster, Stage(layouts)
         self.nbytes = sum(layout.nbytes for layout in layouts)

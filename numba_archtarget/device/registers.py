@@ -20,6 +20,8 @@ MAX_REGISTERS = 255
 class Registers(DeviceType):
     """An array in one thread's registers, as `registers.array` returns it."""
 
+    is_changed_in_place = True
+
     def __init__(self, shape: tuple[int, ...], dtype: types.Type) -> None:
         self.shape, self.dtype, self.ndim, self.size = shape, dtype, len(shape), math.prod(shape)
         super().__init__(f"registers({shape}, {dtype})", slots=types.CPointer(dtype))

@@ -150,6 +150,8 @@ def named_barrier(verb: str, number: Value, threads: Value) -> Steps:
 class Role(DeviceType):
     """What a warpgroup does in a warp-specialised kernel, as `warpgroup.specialize` returns it."""
 
+    is_changed_in_place = True
+
     def __init__(self, consumers: int, registers: tuple[int, ...]) -> None:
         self.consumers, self.registers = consumers, registers
         super().__init__(

@@ -196,3 +196,16 @@ def test_dynamic_range_takes_the_steps_of_range():
     out = np.zeros((len(bounds), 10), np.int32)
     kernel[1, len(bounds)](np.array(bounds), out)
     assert out.tolist() == [[i in range(*each) for i in range(10)] for each in bounds]
+
+
+def test_a_function_returns_a_register_array_only_if_it_was_given_it():
+    @nat.jit(device=True)
+    def filled(held):
+        held.fill(5)
+        return held
+
+    @nat.jit(device=True)
+    def made():
+        return 1, filled(registers.array(4, np.float32))  # refused
+
+    assert "cannot return the registers((4,), float32) that it has made" in refusal(lambda: note(made()[0]))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from numba.cuda import types
-from numba.cuda.core import typeinfer
+from numba.cuda.core import ir, typeinfer
 from numba.cuda.target import CUDATypingContext
 
 from ...errors import CompileError
@@ -18,23 +18,45 @@ _numba_propagate, _numba_resolve_setattr = typeinfer.TypeInferer.propagate, CUDA
 
 def _propagate(inferer: Any, raise_errors: bool = True) -> Any:
     try:
-        return _numba_propagate(inferer, raise_errors)
+        errors = _numba_propagate(inferer, raise_errors)
     except TYPING_ERRORS as error:
         kinds = (part for variable in inferer.typevars.values() if variable.defined for part in parts(variable.type))
         # Where one of Numba's own functions fails, the user's call of it is what needs explaining.
         if any(isinstance(kind, Refusing) for kind in kinds) and not str(inferer.func_id.modname).startswith("numba."):
             _explain(inferer, error)
         raise
+    _check_returns(inferer)
+    return errors
+
+
+def _check_returns(inferer: Any) -> None:
+    """A value that is changed in place ends with the function that made it. The caller would read garbage."""
+
+    def held(name: str) -> set[Any]:
+        kinds = parts(inferer.typevars[name].type)
+        return {kind for kind in kinds if isinstance(kind, Refusing) and kind.is_changed_in_place}
+
+    given = {kind for name in inferer.arg_names.values() for kind in held(name)}
+    for block in inferer.blocks.values():
+        if isinstance(end := block.terminator, ir.return_types) and (made := held(end.value.name) - given):
+            message = (
+                f"A device function cannot return the {min(map(str, made))} that it has made, whose registers end with "
+                "it. Make that in the caller and pass it in, or return values that are computed from it."
+            )
+            _refuse(inferer, end.loc, message, None)
+
+
+def _refuse(inferer: Any, loc: Any, message: str, cause: Exception | None) -> None:
+    def refuse() -> None:
+        raise CompileError(message) from cause
+
+    at_line(inferer, loc, refuse)
 
 
 def _explain(inferer: Any, cause: Exception) -> None:
     constraint = next((each for each in inferer.constraints.constraints if _fails(each, inferer)), None)
     if constraint and (message := next(_messages(constraint, inferer), None)):
-
-        def refuse() -> None:
-            raise CompileError(message) from cause
-
-        at_line(inferer, constraint.loc, refuse)
+        _refuse(inferer, constraint.loc, message, cause)
 
 
 def _fails(constraint: Any, inferer: Any) -> bool:

@@ -24,6 +24,7 @@ class Refusing:
     refuse_attribute: Callable[[str], str]
     refuse_call: Callable[[str, list[types.Type]], str]  # the name of the function or operator, and its arguments
     refuse_mixing: Callable[[types.Type], str]  # the other type that one variable is to hold
+    is_changed_in_place: bool  # its values point to variables of the function that made them
 
 
 class Sliceable:

@@ -157,6 +157,7 @@ class DeviceType(types.Type, constant_types.DeviceAPI, constant_types.Refusing):
 
     # The nearest thing that is offered, by the names of attributes, functions and operators that are not.
     instead: ClassVar[Mapping[str, str]] = {}
+    is_changed_in_place = False
 
     def __init_subclass__(cls) -> None:
         register_model(cls)(_MembersModel)

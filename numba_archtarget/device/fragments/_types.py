@@ -156,7 +156,7 @@ class Accumulator(Distributed):
     It takes part in arithmetic as a fragment does, and operators such as `+=` change it in place.
     """
 
-    mutable = True
+    mutable = is_changed_in_place = True
 
     def storage(self) -> types.Type:
         return types.CPointer(self.register)
