@@ -93,6 +93,18 @@ def test_a_struct_with_next_is_iterable_and_may_hold_tiles_and_constants():
     assert out.tolist() == [4, 2.5, 1, 405]
 
 
+@pytest.mark.gpu
+def test_starred_arguments_leave_room_for_defaults_and_constants():
+    @nat.jit
+    def kernel(out):
+        window = Window(*(out, out)[:1], 2)
+        out[2], out[3] = Countdown(*out.shape).step, window.total((2, 100))
+
+    out = np.array([0, 2.5, 0, 0])
+    kernel[1, 1](out)
+    assert out.tolist() == [0, 2.5, 3, 205]
+
+
 def test_the_cache_sees_what_a_method_reads(monkeypatch):
     def kernel(out):
         out[0] = Point(out[1], 0).scaled()

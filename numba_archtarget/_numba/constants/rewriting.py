@@ -2,10 +2,12 @@
 
 import dataclasses
 import dis
+import operator
 from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any
 
+from numba.cuda import types
 from numba.cuda.core import ir
 from numba.cuda.core.imputils import lower_constant
 from numba.cuda.dispatcher import CUDADispatcher
@@ -82,7 +84,7 @@ class Rewriter(Folder):
         callee = self.value(call.func)
         if isinstance(callee, CUDADispatcher):
             self._pass_constants(call, callee.py_func, 0)
-        elif isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields") and not call.vararg:
+        elif isinstance(callee, type) and issubclass(callee, tuple) and hasattr(callee, "_fields"):
             self._fill_struct(call, callee)
         elif isinstance(callee, type) and dataclasses.is_dataclass(callee) and self._is_opaque(callee):
             self.types.at(call.loc, lambda: _refuse_dataclass(callee))
@@ -114,6 +116,10 @@ class Rewriter(Folder):
         """Spells out the defaults, which Numba ignores, and puts the `Constant` fields into the struct's type."""
         constants = constant_fields(struct)
         CONSTANT_FIELDS.update(constants)
+        if call.vararg:
+            if not (constants or struct._field_defaults) or not isinstance(self.types.of(call.vararg), types.BaseTuple):
+                return
+            call.args, call.vararg = [*call.args, *self._items(call.vararg)], None
 
         def passed(name: str, variable: Any) -> Any:
             if name not in constants:
@@ -134,6 +140,21 @@ class Rewriter(Folder):
             *((name, passed(name, each)) for name, each in call.kws),
             *((name, default(name, value)) for name, value in struct._field_defaults.items() if name not in given),
         )
+
+    def _items(self, starred: Any) -> list[Any]:
+        """A variable for each item of a tuple. Numba adds `*a, b` up as `a + (b,)`, and `b` may be a constant."""
+        source, values = self._source(starred), self.value(starred)
+        op = getattr(source, "op", None)
+        if op == "build_tuple":
+            return source.items
+        if op == "binop" and source.fn is operator.add:
+            return [*self._items(source.lhs), *self._items(source.rhs)]
+        kind: Any = self.types.of(starred)
+        places = range(len(kind))
+        items = [self._added(ir.Expr.static_getitem(starred, place, None, self._loc)) for place in places]
+        if values is not UNKNOWN:
+            self.known.update(zip((item.name for item in items), values, strict=True))
+        return items
 
     def _source(self, variable: Any) -> Any:
         source = self._sources.get(getattr(variable, "name", ""))
