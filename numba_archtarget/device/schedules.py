@@ -10,8 +10,11 @@ from numba import cuda, int32, int64, uint32
 
 from .._api.jit import jit
 from .._numba.types import Constant
+from . import mbarrier, tiles, warpgroup
 
-__all__ = ["Banded", "Causal", "Grouped", "StreamK"]
+__all__ = ["Banded", "Causal", "Grouped", "Queue", "StreamK", "queued"]
+
+_DRAWN_AHEAD = 2
 
 _in_32_bits: Any = jit(device=True, forceinline=True, default_bits=32)  # whatever the kernel has
 
@@ -155,29 +158,102 @@ class Causal(NamedTuple):
 
     @property
     @_in_32_bits
-    def _position(self) -> tuple[Any, Any]:
-        """The number of the tile, and the tiles of a head. Waves sweep over the blocks back and forth."""
+    def _number(self) -> Any:
+        """That of this block's tile. Waves sweep over the blocks back and forth."""
         block = cuda.gridDim.x - 1 - cuda.blockIdx.x if self.wave & 1 else cuda.blockIdx.x
-        return uint32(self.wave * cuda.gridDim.x + block), (uint32(self.queries) + (self.rows - 1)) // self.rows
+        return uint32(self.wave * cuda.gridDim.x + block)
+
+    @property
+    @_in_32_bits
+    def _tiles_per_head(self) -> Any:
+        return (uint32(self.queries) + (self.rows - 1)) // self.rows
+
+    @property
+    @_in_32_bits
+    def tile_count(self) -> int:
+        """The tiles of all blocks."""
+        return uint32(self.batches * self.heads) * self._tiles_per_head
 
     @_in_32_bits
     def __next__(self) -> tuple[Any, Any, Any]:
-        number, tiles = self._position
-        return number < uint32(self.batches * self.heads) * tiles, self, self._replace(wave=self.wave + 1)
+        return self._number < self.tile_count, self, self._replace(wave=self.wave + 1)
 
     @property
     @_in_32_bits
     def origin(self) -> tuple[Any, Any, Any]:
         """The batch, the head and the first row of this block's tile."""
-        (number, tiles), size = self._position, uint32(self.section)
-        section, within = divmod(number, size * tiles)
+        return self.origin_of(self._number)
+
+    @_in_32_bits
+    def origin_of(self, number: int) -> tuple[Any, Any, Any]:
+        """The same for any tile of the order, for a kernel whose blocks draw their numbers from a counter."""
+        per_head, size = self._tiles_per_head, uint32(self.section)
+        section, within = divmod(uint32(number), size * per_head)
         heads_left = uint32(self.batches * self.heads) - section * size
         rank, head = divmod(within, min(size, heads_left))
         # The last section goes from long tiles to short ones, the one before it from short to long, and so on.
         if self.balanced and ((heads_left - 1) // size) & 1:
-            rank = tiles - 1 - rank
+            rank = per_head - 1 - rank
         batch, head = divmod(section * size + head, uint32(self.heads))
         return int32(batch), int32(head), ((self.queries + 63) & -64) - int32(rank + 1) * self.rows
+
+
+class Queue(NamedTuple):
+    """The tiles of a `Causal` order, where each block draws its next one from a counter. `queued` makes it.
+
+    It balances tiles whose lengths are not known beforehand. A block may also wait for work on earlier tiles, since
+    the blocks that drew those are running. Each tile of a loop has `origin`, its `number`, and the `wave` that counts
+    the block's tiles.
+
+    Attributes:
+        draws: One thread of each block sets it with `_replace`. Its loop hands each number on to those of the others.
+    """
+
+    order: Any
+    counter: Any
+    numbers: Any
+    filled: Any
+    read: Any
+    draws: Any = False
+    number: int = 0
+    wave: int = 0
+
+    @_in_32_bits
+    def __next__(self) -> tuple[Any, Any, Any]:
+        lap, slot = divmod(uint32(self.wave), _DRAWN_AHEAD)
+        if self.draws:
+            number = int32(cuda.atomic.add(self.counter, 0, 1))
+            mbarrier.wait(self.read[slot], (lap + 1) & 1)
+            self.numbers[slot] = number
+            mbarrier.arrive(self.filled[slot])
+        else:
+            mbarrier.wait(self.filled[slot], lap & 1)
+            number = self.numbers[slot]
+            cuda.syncwarp()
+            if warpgroup.lane() == 0:
+                mbarrier.arrive(self.read[slot])
+        return number < self.order.tile_count, self._replace(number=number), self._replace(wave=self.wave + 1)
+
+    @property
+    @_in_32_bits
+    def origin(self) -> tuple[Any, Any, Any]:
+        """The batch, the head and the first row of this block's tile."""
+        return self.order.origin_of(self.number)
+
+
+@_in_32_bits
+def queued(order: Causal, counter: Any, warps: Constant) -> Any:
+    """Returns a `Queue` for one thread that draws and `warps` whole warps. Every thread of the block calls it.
+
+    `counter` is an array of int32, whose first element is 0 when the kernel starts. With None, it returns `order`.
+    """
+    if counter is None:
+        return order
+    numbers, filled = (
+        tiles.allocate((_DRAWN_AHEAD,), int32, fences=False),
+        mbarrier.allocate(1, _DRAWN_AHEAD, sync=False),
+    )
+    return Queue(order, counter, numbers, filled, mbarrier.allocate(warps, _DRAWN_AHEAD))
 
 
 class StreamK(NamedTuple):

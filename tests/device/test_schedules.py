@@ -64,6 +64,25 @@ def test_causal():
 
 
 @hopper
+def test_queued():
+    @nat.jit
+    def kernel(seen, counter, queries):
+        work = schedules.queued(schedules.Causal(*seen.shape[:2], queries, 64, 3), counter, 2)
+        if cuda.threadIdx.x >= 32:
+            for tile in work:
+                batch, head, top = tile.origin
+                cuda.atomic.add(seen, (batch, head, top // 64), 1)
+        elif cuda.threadIdx.x == 0:
+            for _ in work._replace(draws=True):
+                pass
+
+    for heads, queries, blocks in DRAW(1, (5, 400, 5), (3, 3)).tolist():
+        seen = np.zeros((2, heads, -(-queries // 64)), np.int32)
+        kernel[blocks, 96](seen, np.zeros(1, np.int32), queries)
+        assert (seen == 64).all()
+
+
+@hopper
 def test_stream_k():
     @nat.jit
     def kernel(seen, load, whole):
