@@ -1,6 +1,6 @@
 """Times the tilings of Hopper's GEMM and cuBLAS in bf16, for `fit_cost_model.py`.
 
-`python benchmarks/time_tilings.py FILE [--shapes 400] [--tiling NAME ...]` writes a CSV file of microseconds. Run
+`python benchmarks/time_tilings.py FILE [--shapes 800] [--tiling NAME ...]` writes a CSV file of microseconds. Run
 `numba-archtarget prebuild bfloat16` for all four layouts first, or it compiles one kernel at a time.
 """
 
@@ -21,7 +21,7 @@ from numba_archtarget.kernels import candidates, cost_model, gemm_plan
 from numba_archtarget.kernels.planning import UNFINISHED, Planning
 from numba_archtarget.kernels.prebuild import LAYOUTS
 
-WORTH_TIMING = 1.45  # times the lowest estimate
+WORTH_TIMING, MOST_TIMED = 1.45, 20  # times the lowest estimate, and tilings for one shape
 
 
 def shapes(count, seed=1002):
@@ -55,10 +55,11 @@ def plausible(names, sizes, layout, capacity):
     tilings = candidates.suited(names, problem.kind, capacity.shared_bytes)
     table = cost_model.tabulate([*tilings.values()], problem.kind, capacity, cost_model.COSTS)
     estimates, parts = cost_model.cycles(table, problem, cost_model.COSTS)
+    limit = min(WORTH_TIMING * estimates.min(), np.sort(estimates)[:MOST_TIMED][-1])
     return {
         name: gemm_plan.Options(config=tiling.config, parts=int(parts[index]))
         for index, (name, tiling) in enumerate(tilings.items())
-        if estimates[index] <= WORTH_TIMING * estimates.min()
+        if estimates[index] <= limit
     }
 
 
@@ -97,7 +98,7 @@ def main(path, count, names):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file")
-    parser.add_argument("--shapes", type=int, default=400)
+    parser.add_argument("--shapes", type=int, default=800)
     parser.add_argument("--tiling", action="append", default=[], help="one more to try, such as '128x176 2x1'")
     arguments = parser.parse_args()
     main(arguments.file, arguments.shapes, [*candidates.TILINGS, *arguments.tiling])

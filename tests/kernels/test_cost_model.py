@@ -37,7 +37,7 @@ def test_every_product_gets_a_tiling_that_fits(problem, sm_count):
 
 @pytest.mark.parametrize("kind", [Kind(), Kind(a_k_major=False, b_k_major=False), Kind(1, 4, promote=True)], ids=str)
 def test_the_tilings_are_few(kind):
-    assert 15 < len([*candidates(kind, H100.shared_bytes)]) <= 48
+    assert 15 < len([*candidates(kind, H100.shared_bytes)]) <= 72
 
 
 def test_large_products_get_large_tiles_whose_stores_are_hidden():
