@@ -28,7 +28,7 @@ PEERS = {
 
 
 def ours(points, centres):
-    return example("k_means")["nearest"](points, centres.T, centres.square().sum(1))
+    return example("k_means")["nearest"](points, centres.T, centres.square().sum(1) / 2)
 
 
 def rows(dimensions=(32, 64, 128, 256, 768)):

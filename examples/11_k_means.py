@@ -11,18 +11,18 @@ from numba_archtarget import kernels
 
 
 @nat.jit(device=True, default_bits=32)
-def distance(product, point, centre, squared_lengths):
-    """|x - c|², less the |x|² that all centres share."""
-    return squared_lengths[centre] - 2 * product
+def distance(product, point, centre, half_squares):
+    """Half of |x - c|², less the half of |x|² that all centres share."""
+    return half_squares[centre] - product
 
 
-def nearest(points, centres_by_columns, squared_lengths, labels=None):
+def nearest(points, centres_by_columns, half_squares, labels=None):
     return kernels.matmul(
         points,
         centres_by_columns,
         labels,
         epilogue=distance,
-        epilogue_args=(squared_lengths,),
+        epilogue_args=(half_squares,),
         reduce="argmin",
         precision="float16x3",
     )
@@ -40,7 +40,7 @@ def add_to_centres(points, labels, sums, counts):
 def k_means(points, centres, iterations):
     """Lloyd's algorithm. `points` is on the GPU, and `centres` on the host."""
     for _ in range(iterations):
-        labels = nearest(points, cuda.to_device(centres.T), cuda.to_device((centres**2).sum(axis=1)))
+        labels = nearest(points, cuda.to_device(centres.T), cuda.to_device((centres**2).sum(axis=1) / 2))
         sums, counts = cuda.to_device(np.zeros(centres.shape)), cuda.to_device(np.zeros(len(centres), np.int32))
         add_to_centres[-(-points.size // 256), 256](points, labels, sums, counts)
         members = counts.copy_to_host()[:, None]

@@ -6,7 +6,7 @@ Each block has a producer warp of its own, without which the loads hold up all t
 
 from typing import Any, NamedTuple
 
-from numba import float32, float64, int32
+from numba import float32, float64, int32, uint64
 
 import numba_archtarget as nat
 from numba_archtarget import static_range
@@ -79,16 +79,35 @@ def element(row: int, column: int, tile: Any, panel_rows: int) -> Any:
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
-def load(tile: Any, start: int, count: int, first: int, span: int, part: int, k_major: bool, reals: int) -> Any:
-    """Returns `count` rows of A, or of B.T, for a `span` of K. `part` is 1 for the imaginary parts."""
+def load(
+    tile: Any, start: int, count: int, first: int, span: int, part: int, k_major: bool, reals: int, mixed: bool
+) -> Any:
+    """Returns `count` rows of A, or of B.T, for a `span` of K. `part` is 1 for the imaginary parts.
+
+    If they are `mixed`, odd lanes take the other part, or half of the banks would lie idle.
+    """
     layout = fragments.mma_layout()
     row, place = fragments.row_indices(count, layout=layout), fragments.column_indices(span, layout=layout)
     # Any order of K gives the same sum. In this one no lanes share a bank, whichever way the tile is stored.
     lane, turn = place % 8 // 2, (first % 16 + place) // 8 * 2 + place % 2
     k = first // 16 * 16 + (lane & 1) + 2 * (lane ^ turn) + 4 * (lane & 2)
+    which = part ^ (lane & 1) if mixed else part
     if k_major:
-        return fragments.apply(element, row, reals * k + part, args=(tile.rows(start, count), len(tile)))
-    return fragments.apply(element, k, reals * row + part, args=(tile.columns(reals * start, reals * count), len(tile)))
+        return fragments.apply(element, row, reals * k + which, args=(tile.rows(start, count), len(tile)))
+    return fragments.apply(
+        element, k, reals * row + which, args=(tile.columns(reals * start, reals * count), len(tile))
+    )
+
+
+@nat.jit(device=True, forceinline=True, default_bits=32)
+def negated_in_odd_lanes(number: Any) -> Any:
+    return uint64(float64(number).view(uint64) ^ uint64(warpgroup.lane()) << 63).view(float64)
+
+
+@nat.jit(device=True, forceinline=True, default_bits=32)
+def signed(matrix: Any, mixed: bool) -> Any:
+    """Mixed parts swap the two products that the real part is the difference of, and so change its sign."""
+    return fragments.apply(negated_in_odd_lanes, matrix) if mixed else matrix
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
@@ -122,6 +141,7 @@ def gemm(
     first_step, steps, parts, a_batched, b_batched = problem
     columns, warp_columns = config.columns // reals, config.warp_columns // reals  # now in elements
     span = 16 if config.warp_rows == 64 and reals == 1 else 8  # of one MMA along K. The longer needs more registers.
+    mixed = reals * a.dtype.bitwidth == 128 and config.warps < 8  # eight warps have no registers to spare for it
     work = schedules.Banded(int32(out.shape[1]), int32(out.shape[2]), (rows, columns), int32(out.shape[0]))
     a_tile = tiles.layout((rows, reals * depth) if a_k_major else (depth, reals * rows), a.dtype, a.swizzle)
     b_tile = tiles.layout((columns, reals * depth) if b_k_major else (depth, reals * columns), b.dtype, b.swizzle)
@@ -159,15 +179,15 @@ def gemm(
         for _ in dynamic_range(steps):
             a_part, b_part = ring.wait().tiles
             for first in static_range(0, depth, span):
-                x = load(a_part, below, warp_rows, first, span, 0, a_k_major, reals)
-                y = load(b_part, beside, warp_columns, first, span, 0, b_k_major, reals).T
-                mma.multiply(real, x, y)
+                x = load(a_part, below, warp_rows, first, span, 0, a_k_major, reals, mixed)
+                y = load(b_part, beside, warp_columns, first, span, 0, b_k_major, reals, mixed).T
+                mma.multiply(real, x, signed(y, mixed))
                 if reals == 2:
-                    y_imaginary = load(b_part, beside, warp_columns, first, span, 1, b_k_major, reals).T
+                    y_imaginary = load(b_part, beside, warp_columns, first, span, 1, b_k_major, reals, mixed).T
                     mma.multiply(imaginary, x, y_imaginary)
-                    x_imaginary = load(a_part, below, warp_rows, first, span, 1, a_k_major, reals)
+                    x_imaginary = load(a_part, below, warp_rows, first, span, 1, a_k_major, reals, mixed)
                     mma.multiply(imaginary, x_imaginary, y)
-                    mma.multiply(real, x_imaginary, -y_imaginary)
+                    mma.multiply(real, x_imaginary, -signed(y_imaginary, mixed))
             ring.release()
 
         origin = top + below, left + beside

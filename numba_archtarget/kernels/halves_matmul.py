@@ -6,13 +6,14 @@ size, and not where a few dominate. `flag_tiles.py` finds the tiles where they m
 
 from typing import Any, NamedTuple
 
-from numba import int32
+from numba import float32, int32, uint32
 
 import numba_archtarget as nat
 from numba_archtarget.device import (
     epilogue,
     fragments,
     griddepcontrol,
+    memory,
     pipeline,
     reductions,
     schedules,
@@ -45,13 +46,28 @@ class Form(NamedTuple):
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
-def is_flagged(flags: Any, batch: int, top: int, left: int) -> bool:
-    return flags is not None and flags[batch, min(top // TILE, flags.shape[1] - 1), left // TILE]
+def is_flagged(flags: Any, tile: Any, parts: int) -> bool:
+    if flags is None:
+        return False
+    index, top, left = tile.origin
+    return flags[index // parts, min(top // TILE, flags.shape[1] - 1), left // TILE] != 0
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
-def root_of(index: int, roots: Any, ragged: bool) -> Any:
-    return roots[min(index, (int32(len(roots)) - 1) & 0x7FFFFFFF) if ragged else index]
+def root_of(place: int, first: int, roots: Any, ragged: bool) -> Any:
+    if ragged:
+        return roots[min(first + place, int32(len(roots)) - 1) & 0x7FFFFFFF]
+    # In this form, the loads share one address.
+    return memory.load(memory.address(roots, uint32(first + (place & 7))), 4 * (place & -8), 1, float32)[0]
+
+
+@nat.jit(device=True, forceinline=True, default_bits=32)
+def multiply(acc: Any, stage: Any, below: int) -> None:
+    """The tensor cores truncate as they add. So the small terms come first, and steps are added outside them."""
+    a_high, a_low, b_high, b_low = stage.tiles
+    wgmma.mma(acc, a_low.rows(below, 64), b_high, accumulate=False, commit=False)
+    wgmma.mma(acc, a_high.rows(below, 64), b_low, commit=False)
+    wgmma.mma(acc, a_high.rows(below, 64), b_high)
 
 
 def gemm(
@@ -87,7 +103,7 @@ def gemm(
                 index, top, left = tile.origin
                 batch, part = divmod(index, parts)
                 i, j = 2 * batch * a_batched, 2 * batch * b_batched
-                for step in dynamic_range(0 if is_flagged(left_out, batch, top, left) else steps):
+                for step in dynamic_range(0 if is_flagged(left_out, tile, parts) else steps):
                     k = (part * steps + step) * DEPTH
                     ring.load(
                         (a, (i, top, k)),
@@ -100,32 +116,28 @@ def gemm(
                 ring.drain()  # the other blocks still signal this one's barriers
         return
 
-    total, part, below = wgmma.accumulator(64, TILE), wgmma.accumulator(64, TILE), 64 * role.index
+    total, below = wgmma.accumulator(64, TILE), 64 * role.index
     finish = epilogue.prepare(
         function, extras, alpha, a_scale, b_scale, out.shape[1:] if form.ragged else None, form.swapped
     )
     # With a short K, one consumer gets two steps ahead, so that it reduces while the other multiplies.
     order, lead = pipeline.ping_pong(role, form.reduce is not None), min(steps, 2) if steps <= 4 else 1
     for tile in work:
-        index, top, left = tile.origin
-        batch, origin = index // parts, (top + below, left)
-        if is_flagged(left_out, batch, top, left):
+        if is_flagged(left_out, tile, parts):
             continue
-        # The masks show the compiler that no index is negative.
-        rows, columns = (
-            fragments.row_indices(64, origin[0] & 0x7FFFFFC0),
-            fragments.column_indices(TILE, left & 0x7FFFFF80),
-        )
-        down = fragments.apply(root_of, rows, args=(roots[0][batch * a_batched], form.ragged))
-        across = fragments.apply(root_of, columns, args=(roots[1][batch * b_batched], form.ragged))
-        total.assign(0)
         order.wait()
-        for step in dynamic_range(steps):
-            a_high, a_low, b_high, b_low = ring.wait().tiles
-            # The tensor cores truncate as they add. So the small terms come first, and steps are added outside them.
-            wgmma.mma(part, a_low.rows(below, 64), b_high, accumulate=False, commit=False)
-            wgmma.mma(part, a_high.rows(below, 64), b_low, commit=False)
-            wgmma.mma(part, a_high.rows(below, 64), b_high)
+        multiply(total, ring.wait(), below)
+        if lead == 1:
+            order.pass_on()
+        index, top, left = tile.origin  # its divisions and the roots' loads hide behind the first MMAs
+        batch, origin = uint32(index) // uint32(parts), (top + below, left)
+        rows, columns = fragments.row_indices(64), fragments.column_indices(TILE)
+        down = fragments.apply(root_of, rows, args=(origin[0], roots[0][batch * uint32(a_batched)], form.ragged))
+        across = fragments.apply(root_of, columns, args=(left, roots[1][batch * uint32(b_batched)], form.ragged))
+        ring.release_behind(0)
+        for step in dynamic_range(1, steps):
+            part = wgmma.accumulator(64, TILE)
+            multiply(part, ring.wait(), below)
             if step == lead - 1:
                 order.pass_on()
             ring.release_behind(0)

@@ -262,6 +262,6 @@ def test_nothing_spills_or_is_serialised():
     recording.record(*recording.arrays((1, 4096, 4096, 4096), "float32", "nt", None, False), gemm_plan.Options())
     *_, fast, safe = (nat.compile(*build, "sm_90a") for build in [*recording.builds][-2:])
     assert fast.resources.local_bytes == safe.resources.local_bytes == 0
-    assert (fast.sass.count("HGMMA"), fast.sass.count("WARPGROUP.DEPBAR")) == (12, 1)
+    assert (fast.sass.count("HGMMA"), fast.sass.count("WARPGROUP.DEPBAR")) == (24, 2)
     assert_overlaps_only_the_previous_kernel(fast)
     assert_overlaps_only_the_previous_kernel(safe)
