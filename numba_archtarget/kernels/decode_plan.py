@@ -41,15 +41,19 @@ def parts_of(tiles: int, keys: int, resident_blocks: int, dtype: str) -> int:
 
 
 def plan(call: Call, out: nat.ArrayView) -> Launch:
-    q, k, v, rules, functions, _, lengths, table = call
+    q, k, v, rules, functions, _, lengths, table, _ = call
     (batch, heads, queries, _), (key_heads, page_size), head_size = q.shape, k.shape[1:3], call.head_size
     group = heads // key_heads
     tiles = batch * key_heads * -(-queries * group // ROWS)
     keys = min(int(rules.columns), int(rules.before) + int(rules.after) + queries)
-    parts = parts_of(tiles, keys, nat.current_device().sm_count * (1 + (head_size <= 128)), q.dtype)
-    k_map, v_map = (nat.TensorMap(at(x, 0), (1, 1, math.gcd(page_size, KEYS) if table else KEYS, 64)) for x in (k, v))
+    resident = nat.current_device().sm_count * (1 + (head_size <= 128))
+    parts, box = parts_of(tiles, keys, resident, q.dtype), (1, 1, math.gcd(page_size, KEYS) if table else KEYS, 64)
+    k_map, v_map = (nat.TensorMap(at(x, 0), box, l2_promotion=256 if head_size > 64 else 128) for x in (k, v))
     q, out, scale = at(q, 0), at(out, 0), exponent_scale(call)
-    sizes, constants = tuple(map(np.int32, (group, page_size, parts))), (functions._replace(ragged=True), head_size)
+    sizes, constants = (
+        tuple(map(np.int32, (group, page_size, parts, resident))),
+        (functions._replace(ragged=True), head_size),
+    )
     partial_shape = batch, key_heads, queries * group, parts, head_size + 4
     combined = batch * heads * queries * -(-head_size // COMBINED_COLUMNS)
 

@@ -28,7 +28,8 @@ from numba_archtarget.device import (
 from numba_archtarget.device.loops import dynamic_range
 
 ROWS, KEYS, THREADS = 64, 64, 160
-MOST_PARTS, COMBINED_COLUMNS, IN_FLIGHT = 128, 128, 17  # of `combine`, which has one warp
+MOST_PARTS, COMBINED_COLUMNS, IN_FLIGHT = 128, 128, 33  # of `combine`, which has one warp
+READ_ONCE = "evict_first"
 LN_2, LOWEST = math.log(2), -3.4028234e38
 BOOST = 15  # weights are 2 ** BOOST times larger, so that small ones survive in float16
 
@@ -43,6 +44,15 @@ def quotient(number: int, divisor: int) -> Any:
 def page_of(pages: Any, batch: int, index: int) -> Any:
     """TMA reads zeros for a page that does not exist."""
     return int32(min(max(pages[batch, min(index, pages.shape[1] - 1)], -1), 2**31 - 1))
+
+
+@nat.jit(device=True, forceinline=True, default_bits=32)
+def steps_of(rules: Any, batch: int, row_tile: int, group: int, part: int, parts: int) -> tuple[Any, int, int]:
+    """The span of a tile's rows, and where one part of its steps starts and stops."""
+    top = row_tile * ROWS // group
+    span = rules.span(batch, 0, top, (row_tile * ROWS + ROWS - 1) // group + 1 - top, KEYS)
+    share = (span.count + parts - 1) // parts
+    return span, part * share, min((part + 1) * share, span.count)
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
@@ -71,7 +81,7 @@ def decode(
     partial: Any,
     lengths: Any,
     pages: Any,
-    sizes: tuple[int, int, int],
+    sizes: tuple[int, int, int, int],
     scale: Any,
     rules: Any,
     functions: nat.Constant,
@@ -83,10 +93,10 @@ def decode(
     With several parts, `partial` gets the results in their place: see `combine`. `scale` takes a score to base 2.
 
     `k` and `v` are maps of (batch, head, key, head size), or with the table `pages`, of (page, head, key, head size).
-    `sizes` are the heads of `q` for each of `k`, the keys of a page, and the parts.
+    `sizes` are the heads of `q` for each of `k`, the keys of a page, the parts, and the blocks that run at once.
     `rules` are those of `attention_rules.py`.
     """
-    (group, page_size, parts), heads, queries = sizes, int32(q.shape[1]), int32(q.shape[2])
+    (group, page_size, parts, first_wave), heads, queries = sizes, int32(q.shape[1]), int32(q.shape[2])
     tile = tiles.layout((KEYS, head_size), k.dtype, 128)
     # In shared memory, since CUDA 13.0's ptxas may overwrite an MMA's operand that stays in registers across a loop.
     own = tiles.allocate((ROWS, head_size), k.dtype, 128, fences=False)
@@ -94,14 +104,22 @@ def decode(
     rest, key_head = divmod(cuda.blockIdx.x, heads // group)
     rest, row_tile = divmod(rest, (queries * group + ROWS - 1) // ROWS)
     batch, part = divmod(rest, parts)
+    if warpgroup.warp() == 4 and warpgroup.elect_in_warp():
+        tma.prefetch_map(k)
+        tma.prefetch_map(v)
+        if lengths is None and cuda.blockIdx.x < first_wave:  # DRAM would be idle while the previous kernel ends
+            span, first_step, _ = steps_of(rules, batch, row_tile, group, part, parts)
+            for left in static_range(0, head_size, 64):
+                origin = batch, key_head, span.step(first_step, KEYS)[0], left
+                tma.prefetch(k, origin, READ_ONCE)
+                tma.prefetch(v, origin, READ_ONCE)
+    if warpgroup.warp() < 4:
+        own.fill(0, "warpgroup")
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()
     if lengths is not None:
         rules = rules._replace(columns=int32(min(max(lengths[batch], 0), rules.columns)))
-    top = row_tile * ROWS // group
-    span = rules.span(batch, 0, top, (row_tile * ROWS + ROWS - 1) // group + 1 - top, KEYS)
-    share = (span.count + parts - 1) // parts
-    first_step, last_step = part * share, min((part + 1) * share, span.count)
+    span, first_step, last_step = steps_of(rules, batch, row_tile, group, part, parts)
 
     if warpgroup.warp() == 4:
         if warpgroup.elect_in_warp():
@@ -114,13 +132,12 @@ def decode(
                 stage = ring.acquire()
                 for i in static_range(KEYS // box):
                     origin = places[i, 0], key_head, places[i, 1], 0
-                    tma.load(stage.tiles[0].rows(i * box, box), k, origin, stage.full)
-                    tma.load(stage.tiles[1].rows(i * box, box), v, origin, stage.full)
+                    tma.load(stage.tiles[0].rows(i * box, box), k, origin, stage.full, cache=READ_ONCE)
+                    tma.load(stage.tiles[1].rows(i * box, box), v, origin, stage.full, cache=READ_ONCE)
         return
 
     # A row of the tile is one query of one head. Only the first few exist, and each warp copies some of those.
     first_row, by_warp = row_tile * ROWS, fragments.striped_layout(32, head_size // 32)
-    own.fill(0, "warpgroup")
     for row in dynamic_range(warpgroup.warp(), min(queries * group - first_row, ROWS), 4):
         source = q[batch, key_head * group + (first_row + row) % group, (first_row + row) // group]
         own[row : row + 1] = fragments.load(source, (1, head_size), (0,), layout=by_warp)
@@ -185,19 +202,22 @@ def combine(partial: Any, out: Any, lse: Any, scale: Any) -> None:
     )
     factors, layout = cuda.shared.array(MOST_PARTS, float32), fragments.striped_layout(32, 1)
     sums, loaded = registers.array((1, 4), float32), registers.array((IN_FLIGHT, 4), float32)
+    griddepcontrol.launch_dependents()  # the next kernel may overlap `decode`, which writes only `partial`
     griddepcontrol.wait()
-    griddepcontrol.launch_dependents()
     peaks = fragments.load(mine[:, head_size], (MOST_PARTS,), (0,), fill=LOWEST, layout=layout)
     totals = fragments.load(mine[:, head_size + 1], (MOST_PARTS,), (0,), layout=layout)
+    column = min(piece * COMBINED_COLUMNS + 4 * lane, head_size - 4)
+    for i in static_range(IN_FLIGHT):  # before the peaks are waited for
+        loaded[i] = memory.load(mine, (min(i, last), column))
     peak = peaks.max()
     weights = fragments.apply(approx.exp2, (peaks - peak) * scale)
     total = (weights * totals).sum()
     (weights * (1 / total if total else 0)).store(factors, (0,))
     cuda.syncwarp()
-    column = min(piece * COMBINED_COLUMNS + 4 * lane, head_size - 4)
     for first in dynamic_range(0, last + 1, IN_FLIGHT):
-        for i in static_range(IN_FLIGHT):
-            loaded[i] = memory.load(mine, (min(first + i, last), column))
+        if first > 0:
+            for i in static_range(IN_FLIGHT):
+                loaded[i] = memory.load(mine, (min(first + i, last), column))
         for i in static_range(IN_FLIGHT):
             if first + i <= last:
                 for j in static_range(4):
