@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numba_archtarget as nat
 
-from . import attention_arguments, attention_plan, backward_plan, decode_plan, operands
-from .attention_arguments import Call, Options, with_batch
+from . import attention_arguments, attention_plan, backward_plan, decode_plan, mask_plan, operands
+from .attention_arguments import BlockMask, Call, Options, with_batch
 from .dispatch import is_for_pytorch
 from .planning import remember
 
@@ -47,6 +47,7 @@ def attention(
     page_table: Any = None,
     return_lse: bool = False,
     deterministic: bool = True,
+    block_mask: BlockMask | None = None,
 ) -> Any:
     """Returns `softmax(q @ k.T * scale) @ v` for each head, as PyTorch's `scaled_dot_product_attention` does.
 
@@ -74,18 +75,20 @@ def attention(
         key_lengths: The number of keys that each batch has in the cache `k` and `v`.
         page_table: The pages of each batch, where `k` and `v` are (pages, heads, page size, head size).
         return_lse: Whether to return a pair of the result and the float32 log-sum-exp of each query's scores.
-        deterministic: False lets the gradient of `q` be summed in any order, which is faster at head size 128.
+        deterministic: False lets the gradient of `q` be summed in any order, which is faster with few heads.
+        block_mask: What the function `block_mask` returned, in place of `mask_mod` and `mask_args`.
     """
     masks = causal, scale, window, align, softcap, score_mod, score_grad, score_args, mask_mod, mask_args
-    options = Options(*masks, query_offsets, key_offsets, deterministic)
+    options = Options(*masks, query_offsets, key_offsets, deterministic, block_mask)
     if is_for_pytorch(q, k, (v, *(score_args if isinstance(score_args, (tuple, list)) else ()))):
         from . import pytorch_calls
 
         cache = {"key_lengths": key_lengths, "page_table": page_table}
         return pytorch_calls.attention((q, k, v), out, stream, options, cache, return_lse)
     key = None
-    if out is None and all(
-        x is None for x in (window, score_mod, mask_mod, query_offsets, key_offsets, key_lengths, page_table)
+    if all(
+        x is None
+        for x in (out, window, score_mod, mask_mod, block_mask, query_offsets, key_offsets, key_lengths, page_table)
     ):
         key, addresses = _key(q, k, v, options, return_lse, stream)
     plan = _plans.get(key) if key else None
@@ -143,6 +146,20 @@ def _plan(call: Call, out: Any, has_lse: bool) -> tuple[Any, _Plan, list[int]]:
         launch = decode_plan.plan(call, view) if decode_plan.suits(call) else attention_plan.plan(call, view, has_lse)
         plan = plan._replace(device=nat.current_device(), launch=launch)
     return out, plan, [each.address for each in (*call[:3], view)]
+
+
+def block_mask(mask_mod: Any, q: Any, k: Any, mask_args: Sequence[Any] = (), *, stream: Any = None) -> BlockMask:
+    """Evaluates `mask_mod` once, for any number of calls of `attention` with the shapes of this `q` and `k`.
+
+    Make it again after the arrays in `mask_args` have changed.
+    """
+    if mask_mod is None:
+        raise operands.OperandError("block_mask needs a device function as `mask_mod`, not None.")
+    call = attention_arguments.checked(q, k, k, Options(mask_mod=mask_mod, mask_args=mask_args), stream)
+    cells = operands.empty(q, call.cells_shape, "uint8", stream, for_tma=False)
+    if 0 not in call.cells_shape:
+        mask_plan.fill_cells(call, nat.ArrayView.of(cells))
+    return BlockMask(mask_mod, tuple(mask_args), cells, (call.q.shape[2], call.k.shape[2]))
 
 
 def attention_backward(

@@ -10,13 +10,23 @@ import numba_archtarget as nat
 
 from . import operands
 from .attention_rules import Functions, Rules
+from .list_tiles import CELL
 from .operands import OperandError
-from .user_functions import only_adds_to_its_first_argument
+from .user_functions import may_read_argument, only_adds_to_its_first_argument
 
 MAX_HEAD_SIZE = 256
 PAGE_STEP = 8  # TMA's swizzle repeats with this many rows
 _INTEGERS = ("int32", "int64")
 _FAR = 2**31 - 1  # a side of a window that hides nothing
+
+
+class BlockMask(NamedTuple):
+    """A `mask_mod` that `block_mask` has evaluated. Pass it to `attention` by that keyword."""
+
+    mask_mod: Any
+    mask_args: Any
+    cells: Any  # of `list_tiles.py`
+    lengths: tuple[int, int]  # of the queries and of the keys
 
 
 class Options(NamedTuple):
@@ -35,6 +45,12 @@ class Options(NamedTuple):
     query_offsets: Any = None
     key_offsets: Any = None
     deterministic: Any = True
+    block_mask: Any = None
+
+    @property
+    def mask(self) -> tuple[Any, Any]:
+        """The function and its arguments, from either of their two places."""
+        return (self.mask_mod, self.mask_args) if self.block_mask is None else self.block_mask[:2]
 
 
 class Call(NamedTuple):
@@ -48,10 +64,16 @@ class Call(NamedTuple):
     stream: Any
     key_lengths: nat.ArrayView | None = None
     page_table: nat.ArrayView | None = None
+    cells: nat.ArrayView | None = None  # of `list_tiles.py`
 
     @property
     def is_packed(self) -> bool:
         return self.rules.row_offsets is not None
+
+    @property
+    def has_window(self) -> bool:
+        """Whether it is closed on both sides."""
+        return max(self.rules.before, self.rules.after) < _FAR
 
     @property
     def is_banded(self) -> bool:
@@ -64,9 +86,18 @@ class Call(NamedTuple):
         return max(64, 1 << (max(self.q.shape[3], self.v.shape[3]) - 1).bit_length())
 
     @property
+    def cells_shape(self) -> tuple[int, ...]:
+        """A mask that ignores the batch or the head is evaluated once for all."""
+        outer = (
+            n if may_read_argument(self.functions.mask_mod, axis) else 1 for axis, n in enumerate(self.q.shape[:2])
+        )
+        return *outer, -(-int(self.rules.rows) // CELL), -(-int(self.rules.columns) // CELL)
+
+    @property
     def inputs(self) -> dict[str, nat.ArrayView]:
         arrays = {"q": self.q, "k": self.k, "v": self.v, "key_lengths": self.key_lengths, "page_table": self.page_table}
         arrays |= {"query_offsets": self.rules.row_offsets, "key_offsets": self.rules.column_offsets}
+        arrays |= {"block_mask.cells": self.cells}
         return {name: array for name, array in arrays.items() if array is not None}
 
     def as_given(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -106,9 +137,23 @@ def checked(
     limit = float(np.finfo(np.float32).max) / 2
     factors = np.float32(min(max(scale, -limit), limit)), np.float32(softcap or 1)
     offsets = _offsets(options, q.shape[2] == k.shape[2], stream)
-    functions = Functions(options.score_mod, None, options.mask_mod, softcap is not None)
-    rules = Rules._make((*sizes, *factors, *offsets, tuple(options.score_args), tuple(options.mask_args), None))
-    return Call(q, k, v, rules, functions._replace(hides_earlier=hides_earlier(rules)), stream, lengths, table)
+    mask_mod, mask_args = options.mask
+    rules = Rules._make((*sizes, *factors, *offsets, tuple(options.score_args), tuple(mask_args), None))
+    functions = Functions(options.score_mod, None, mask_mod, softcap is not None, hides_earlier(rules))
+    call = Call(q, k, v, rules, functions, stream, lengths, table)
+    if options.block_mask is None:
+        return call
+    check_block_mask(options, q.shape[2], k.shape[2], lengths)
+    cells = operands.view_of_shape("block_mask.cells", options.block_mask.cells, "uint8", call.cells_shape, stream)
+    return call._replace(cells=cells)
+
+
+def check_block_mask(options: Options, queries: int, keys: int, key_lengths: Any) -> None:
+    if options.query_offsets is not None or key_lengths is not None:
+        raise OperandError("`block_mask` goes with neither packed sequences nor a cache. Pass `mask_mod` itself.")
+    if options.block_mask.lengths != (queries, keys):
+        made = "{} queries and {} keys".format(*options.block_mask.lengths)
+        raise OperandError(f"`block_mask` was made for {made}, not for {queries} and {keys}. Make another.")
 
 
 def hides_earlier(rules: Rules) -> bool:
@@ -166,6 +211,12 @@ def check_options(options: Options) -> None:
         )
     if not isinstance(options.align, str) or options.align.strip().lower() not in ("start", "end"):
         raise OperandError(f"`align` is 'start' or 'end', not {options.align!r}.")
+    if options.block_mask is not None and not isinstance(options.block_mask, BlockMask):
+        raise OperandError(
+            f"`block_mask` is what kernels.block_mask returns, not a {type(options.block_mask).__name__}."
+        )
+    if options.block_mask is not None and (options.mask_mod is not None or options.mask_args):
+        raise OperandError("`block_mask` brings its own `mask_mod` and `mask_args`. Leave those out.")
     for name, function, arguments, parameters in (
         ("score", options.score_mod, options.score_args, "score, batch, head, query, key"),
         ("mask", options.mask_mod, options.mask_args, "batch, head, query, key"),

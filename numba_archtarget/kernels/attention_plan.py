@@ -103,8 +103,10 @@ def plan(call: Call, out: nat.ArrayView, has_lse: bool) -> Launch:
     config = choose(call.head_size, all_heads, queries, device.sm_count)
     if config == NARROW_TALL and (changes_scores or not is_plain or call.functions.hides_earlier):
         config = NARROW  # three consumers have too few registers for more than the plain softmax
+    if config == WIDE and call.functions.score_mod is not None:
+        config = config._replace(ping_pong=True)  # the softmax then takes about as long as the MMAs
     config = config._replace(long=keys > LONG[q.dtype], negate=bool(call.rules.scale < 0 and not changes_scores))
-    rules, functions = mask_plan.for_tiles(call, config.rows, config.keys)
+    rules, functions, _, counter = mask_plan.for_tiles(call, config.rows, config.keys, counter=True)
     bytes_per_head = keys * (q_size + v_size) * k.itemsize / group
     section = section_for(call, all_heads, -(-queries // config.rows), bytes_per_head, device)
     problem = Problem(*map(np.int32, (batch, heads, group, section)))
@@ -114,7 +116,7 @@ def plan(call: Call, out: nat.ArrayView, has_lse: bool) -> Launch:
     grid = min(device.sm_count, all_heads * math.ceil(queries / config.rows))
     kernel, rest = (
         kernel_for(config.threads),
-        (problem, exponent_scale(call), rules, functions, bool(call.is_banded), config),
+        (counter, problem, exponent_scale(call), rules, functions, bool(call.is_banded and not counter), config),
     )
 
     def launch(addresses: Sequence[int], lse: nat.ArrayView | None, like: Any, stream: Any) -> None:

@@ -15,6 +15,7 @@ import numba_archtarget as nat
 from . import dispatch, gemm_arguments, operands
 from .attention import attention as run_attention
 from .attention import attention_backward as run_attention_backward
+from .attention_arguments import BlockMask
 from .grouped_matmul import grouped_matmul as run_grouped_matmul
 from .grouped_matmul import launch_outer
 from .matmul import matmul as run_matmul
@@ -137,7 +138,7 @@ def _function(number: int) -> Any:
     return functions.get(number) or compiled_functions[number]
 
 
-def _keywords(*options: Any) -> dict[str, Any]:
+def _keywords(q: Tensor, k: Tensor, *options: Any) -> dict[str, Any]:
     """The keywords of `attention`, from the `_ATTENTION_OPTIONS` that an operator can take.
 
     `kinds` has a letter for each of the functions' arguments, which is "a" for one of `arrays` and else one of
@@ -151,10 +152,13 @@ def _keywords(*options: Any) -> dict[str, Any]:
     next_array, next_number = iter(arrays).__next__, iter(numbers).__next__
     for name, letters in zip(("score_args", "mask_args"), kinds.split(","), strict=True):
         keywords[name] = [next_array() if kind == "a" else NUMBER_TYPES[kind](next_number()) for kind in letters]
+    if "cells" in keywords:
+        mask_mod, mask_args, cells = map(keywords.pop, ("mask_mod", "mask_args", "cells"))
+        keywords["block_mask"] = BlockMask(mask_mod, mask_args, cells, (q.shape[-2], k.shape[-2]))
     return keywords
 
 
-_TABLES = "query_offsets", "key_offsets", "key_lengths", "page_table"
+_TABLES = "query_offsets", "key_offsets", "key_lengths", "page_table", "cells"
 _ATTENTION_OPTIONS = "".join(f"Tensor? {name}, " for name in _TABLES) + (
     "Tensor[] arrays, Scalar[] numbers, str kinds, int[] function_ids, bool causal, float? scale, SymInt left, "
     "SymInt right, str align, float? softcap, bool deterministic"
@@ -163,13 +167,13 @@ _ATTENTION_OPTIONS = "".join(f"Tensor? {name}, " for name in _TABLES) + (
 
 @launching()
 def _attention(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    out, lse = run_attention(*map(_for_tma, (q, k, v)), return_lse=True, **_keywords(*options))
+    out, lse = run_attention(*map(_for_tma, (q, k, v)), return_lse=True, **_keywords(q, k, *options))
     return out.contiguous(), lse
 
 
 @launching()
 def _attention_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    (q, k, v, out, lse, d_out, d_lse), keywords = arguments[:7], _keywords(*arguments[7:])
+    (q, k, v, out, lse, d_out, d_lse), keywords = arguments[:7], _keywords(*arguments[:2], *arguments[7:])
     if "key_lengths" in keywords:
         raise operands.OperandError("attention gives no gradient through a cache. For training, use `query_offsets`.")
     gradients = _gradients_like(q, k, v)

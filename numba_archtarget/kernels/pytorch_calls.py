@@ -57,18 +57,21 @@ def attention(inputs: Sequence[Any], out: Any, stream: Any, given: Any, cache: d
     """`given` are `attention_arguments.Options`."""
     inputs = _autocast(out, *inputs)
     attention_arguments.check_options(given)
-    arguments = [*given.score_args, *given.mask_args]
-    tables, arrays = (
-        [given.query_offsets, given.key_offsets, *cache.values()],
-        [x for x in arguments if _kind(x) == "a"],
+    (mask_mod, mask_args), cells = given.mask, None if given.block_mask is None else given.block_mask.cells
+    arguments, tables = (
+        [*given.score_args, *mask_args],
+        [given.query_offsets, given.key_offsets, *cache.values(), cells],
     )
+    arrays = [x for x in arguments if _kind(x) == "a"]
     are_tensors = all(isinstance(x, Tensor) for x in (*inputs, *arrays, *(x for x in tables if x is not None)))
     if out is not None or stream is not None or not are_tensors:
         options = {**given._asdict(), **cache, "stream": stream, "return_lse": return_lse}
         return _launch(operators.run_attention, inputs, out, options, ["stream"] * (stream is not None))
-    kinds = ",".join("".join(_kind(x) for x in each) for each in (given.score_args, given.mask_args))
+    if cells is not None:
+        attention_arguments.check_block_mask(given, inputs[0].shape[-2], inputs[1].shape[-2], cache["key_lengths"])
+    kinds = ",".join("".join(_kind(x) for x in each) for each in (given.score_args, mask_args))
     numbers = [x.item() if isinstance(x, np.generic) else x for x in arguments if _kind(x) != "a"]
-    functions = [_id_of(each) for each in (given.score_mod, given.score_grad, given.mask_mod)]
+    functions = [_id_of(each) for each in (given.score_mod, given.score_grad, mask_mod)]
     left, right = (-1 if side is None else side for side in given.window or (None, None))
     band = bool(given.causal), given.scale, left, right, given.align, given.softcap, bool(given.deterministic)
     result, lse = operators.attention(*inputs, *tables, arrays, numbers, kinds, functions, *band)

@@ -134,6 +134,7 @@ def forward(
     v: Any,
     out: Any,
     lse: Any,
+    counter: Any,
     problem: Problem,
     scale: Any,
     rules: Any,
@@ -143,7 +144,8 @@ def forward(
 ) -> None:
     """The maps are (batch, heads, sequence, head size), and `lse` is None or an array of (batch, heads, queries).
 
-    `scale` takes a score to base 2, and is positive. `rules` are those of `attention_rules.py`.
+    `scale` takes a score to base 2, and is positive. `rules` are those of `attention_rules.py`, and `counter` is that
+    of `schedules.queued`.
     """
     (head_size, consumers, stages, ping_pong, long, negate), keys = config, config.keys
     q_tile, kv_tile = (
@@ -155,6 +157,7 @@ def forward(
     v_ring = pipeline.ring(stages, kv_tile, consumers=consumers)
     staging = tiles.allocate((consumers, STRIP, min(head_size, 128)), out.dtype, 128)
     work = schedules.Causal(problem.batches, problem.heads, rules.rows, config.rows, problem.section, balanced)
+    work = schedules.queued(work, counter, 4 * consumers)
     role = warpgroup.specialize(consumers, producer_registers=24 if consumers == 2 else 32)
     griddepcontrol.wait()
     griddepcontrol.launch_dependents()  # only now, or the next kernel could overlap the previous one
@@ -163,7 +166,7 @@ def forward(
     if role.producer:
         if warpgroup.elect():
             before = 0, 0, -keys, 0
-            for tile in work:
+            for tile in work if counter is None else work._replace(draws=True):
                 batch, head, top = tile.origin
                 q_ring.load((q, (batch, head, top, 0)))
                 key_head, span = head // problem.group, rules.span(batch, head, top, config.rows, keys)

@@ -72,6 +72,7 @@ def build(config, causal, dtype):
     signature = (
         *maps,
         types.none,
+        types.none,
         problem,
         types.float32,
         typeof(call.rules),

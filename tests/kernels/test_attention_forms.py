@@ -10,7 +10,8 @@ from numba import cuda
 from support import real_gpu, sized, thinned
 
 import numba_archtarget as nat
-from numba_archtarget.kernels import OperandError, attention, attention_backward
+from numba_archtarget.kernels import OperandError, attention, attention_backward, block_mask
+from numba_archtarget.kernels.attention_arguments import BlockMask
 from numba_archtarget.kernels.user_functions import may_read_argument, only_adds_to_its_first_argument
 
 pytestmark = pytest.mark.filterwarnings("error::numba_archtarget.PerformanceWarning")
@@ -71,12 +72,20 @@ def test_bands_forward_and_backward(case, options):
 
 
 @hopper
-@pytest.mark.parametrize("options", [BANDS[0], pytest.param(BANDS[1], marks=real_gpu)], ids=str)
+@pytest.mark.parametrize("options", [BANDS[1], pytest.param(BANDS[0], marks=real_gpu)], ids=str)
 def test_the_gradient_of_the_queries_may_be_summed_in_any_order(options):
-    shape = sized(real=(3, 16, 8, 500, 777), simulated=(3, 1, 1, 130, 135))
+    shape = sized(real=(1, 4, 2, 2100, 2777), simulated=(2, 1, 1, 130, 135))
     q, k, v, d_out = drawn("float16", *shape, 120)
     expected = dense(q, k, v, band(*shape[3:], **options), d_out=d_out)
     assert_all_near(both_ways(q, k, v, d_out, deterministic=False, **options), expected)
+
+
+@hopper
+@real_gpu
+@pytest.mark.parametrize("options", BANDS, ids=str)
+def test_ordered_sums_of_many_waves_of_tiles(options):
+    q, k, v, d_out = drawn("bfloat16", 3, 14, 14, 1000, 1100, 128)
+    assert_all_near(both_ways(q, k, v, d_out, **options), dense(q, k, v, band(1000, 1100, **options), d_out=d_out))
 
 
 @nat.jit(device=True, default_bits=32)
@@ -136,12 +145,24 @@ def test_a_function_with_its_derivative_and_a_mask_for_each_head(size):
 
 
 @hopper
+def test_a_block_mask_serves_calls_with_any_band():
+    shape = sized(real=(2, 18, 9, 700, 901), simulated=(1, 2, 1, 140, 260))
+    q, k, v, d_out = drawn("float16", *shape, 128)
+    made = block_mask(striped, cuda.to_device(q), cuda.to_device(k))
+    batch, head, _, key = np.ogrid[: shape[0], : shape[1], :1, : shape[4]]
+    for options in sized(real=BANDS, simulated=BANDS[:1]):
+        visible = ((key // 200 + batch + head) % 2 == 0) & band(*shape[3:], **options)
+        assert_all_near(both_ways(q, k, v, d_out, block_mask=made, **options), dense(q, k, v, visible, d_out=d_out))
+
+
+@hopper
 @pytest.mark.parametrize("options", [BANDS[0], *(pytest.param(each, marks=real_gpu) for each in BANDS[1:4])], ids=str)
 @pytest.mark.parametrize("has_functions", [False, pytest.param(True, marks=real_gpu)])
-def test_packed_sequences_are_computed_as_if_alone(options, has_functions):
+@pytest.mark.parametrize("size", [128, pytest.param(64, marks=real_gpu)])
+def test_packed_sequences_are_computed_as_if_alone(options, has_functions, size):
     factor = sized(real=9, simulated=1)
     rows, columns = (factor * np.cumsum([0, *lengths]) for lengths in ([50, 0, 3, 90, 20], [70, 5, 0, 60, 20]))
-    q, k, v, d_out = drawn("float16", 1, 2, 1, rows[-1] + 5, columns[-1] + 9, 64)
+    q, k, v, d_out = drawn("float16", 1, 2, 1, rows[-1] + 5, columns[-1] + 9, size)
     visible, bias = np.zeros((2, q.shape[2], k.shape[2]), bool), np.zeros((2, q.shape[2], k.shape[2]))
     slopes = np.linspace(0.01, 0.1, 10, dtype=np.float32).reshape(5, 2)
     for batch, (top, bottom, left, right) in enumerate(zip(rows, rows[1:], columns, columns[1:], strict=False)):
@@ -159,9 +180,12 @@ def test_packed_sequences_are_computed_as_if_alone(options, has_functions):
 
 
 @hopper
-def test_wrong_offsets_stay_within_the_arrays():
-    q, k, v, d_out = (each[0].swapaxes(0, 1) for each in drawn("float16", 1, 1, 1, 70, 70, 64))
-    rows, columns = np.array([9, -(2**40), 50, 20, 2**40]), np.array([2**31 - 1, 3, -7, 99, 0], np.int32)
+@pytest.mark.parametrize("size", [64, pytest.param(128, marks=real_gpu)])
+def test_wrong_offsets_stay_within_the_arrays(size):
+    scale = sized(real=10, simulated=1)
+    q, k, v, d_out = (each[0].swapaxes(0, 1) for each in drawn("float16", 1, 1, 1, 70 * scale, 70 * scale, size))
+    rows = np.array([9, -(2**40), 50, 20, 2**40]) * scale
+    columns = np.array([2**31 - 1, 3, -7, 99 * scale, 0], np.int32)
     out, *_ = both_ways(
         q, k, v, d_out, query_offsets=cuda.to_device(rows), key_offsets=cuda.to_device(columns), **BANDS[0]
     )
@@ -196,6 +220,7 @@ def test_what_is_seen_of_a_function():
 
 
 PACKED = {name: described((32, 2, 64)) for name in "qkv"} | {"query_offsets": described((3,), "int32")}
+MADE = BlockMask(striped, (), described((2, 2, 1, 1), "uint8"), (32, 32))
 
 
 @pytest.mark.parametrize(
@@ -208,6 +233,11 @@ PACKED = {name: described((32, 2, 64)) for name in "qkv"} | {"query_offsets": de
         ({"score_mod": abs}, "`score_mod` is a device function"),
         ({"mask_args": (1,)}, "`mask_mod` is a device function"),
         ({"mask_mod": same_document, "mask_args": described((32,))}, r"Write \(array,\)"),
+        ({"block_mask": striped}, "what kernels.block_mask returns"),
+        ({"block_mask": MADE, "mask_mod": striped}, "brings its own"),
+        ({"block_mask": MADE._replace(lengths=(32, 31))}, "made for 32 queries and 31 keys, not for 32 and 32"),
+        ({"block_mask": MADE._replace(cells=described((1, 2, 1, 1), "uint8"))}, r"the shape \(2, 2, 1, 1\)"),
+        (PACKED | {"block_mask": MADE}, "neither packed sequences nor a cache"),
         ({"query_offsets": described((3,), "int32")}, "`q` .* must have 3 axes"),
         ({"key_offsets": described((3,), "int32")}, "also need `query_offsets`"),
         (PACKED | {"q": described((16, 2, 64))}, "needs its own `key_offsets`"),

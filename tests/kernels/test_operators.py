@@ -143,6 +143,20 @@ def test_functions_with_arrays_and_numbers_have_gradients():
     assert max(errors(lambda *x: bent(*x, slopes), lambda *x: bent_reference(*x, slopes), inputs)) < 1e-2
 
 
+def test_a_block_mask_gives_the_same_bits_as_its_function_also_when_compiled():
+    inputs = leaves((2, 2, 300, 128), *[(2, 1, 300, 128)] * 2)
+    made = kernels.block_mask(near, *inputs[:2], (90,))
+
+    def masked(q, k, v):
+        return kernels.attention(q, k, v, block_mask=made)
+
+    expected = with_gradients(lambda *x: kernels.attention(*x, mask_mod=near, mask_args=(90,)), inputs)
+    for function in (masked, torch.compile(masked, fullgraph=True)):
+        assert all(map(torch.equal, with_gradients(function, inputs), expected))
+    with pytest.raises(kernels.OperandError, match="was made for 300 queries"):
+        masked(inputs[0][:, :, 1:], *inputs[1:])
+
+
 def test_autocast_casts_the_operands_and_their_gradients_back():
     a, b = leaves((64, 64), (64, 64), dtype=torch.float32)
     with torch.autocast("cuda", torch.bfloat16):
