@@ -5,6 +5,8 @@ The time of a backward pass is that of both passes less that of the forward pass
 
 import functools
 import itertools
+import math
+import random
 import sys
 
 import attention
@@ -17,6 +19,7 @@ from examples import example
 from numba_archtarget import kernels
 
 LENGTHS = (1024, 4096, 16384)
+PASSES = {"forward": 4, "backward": 10}  # operations for each query, key and element of a head
 VARIANT_SHAPE, WINDOW, SOFTCAP = (2, 16, 8192, 128), 1024, 30
 DECODED = [
     (1, 2048),
@@ -41,26 +44,45 @@ def both_passes(function, q, k, v, d_out):
     return out.detach(), *torch.autograd.grad(out, inputs, d_out)
 
 
-def pass_times(ours, theirs, shape):
-    """The seconds of both contenders' forward passes, and of their backward passes, once their results agree."""
-    sets = timing.rotation(lambda: drawn(*[shape] * 4))
-    for result, expected in zip(both_passes(ours, *sets[0]), both_passes(theirs, *sets[0]), strict=True):
-        timing.check(result, expected.double(), 8e-3)
-    forward = [lambda q, k, v, d_out, function=function: function(q, k, v) for function in (ours, theirs)]
-    both = [functools.partial(both_passes, function) for function in (ours, theirs)]
-    times = [*timing.seconds(dict(enumerate(forward + both)), sets, calls=4, rounds=7).values()]
-    return times[:2], [whole - first for first, whole in zip(times, times[2:], strict=False)]
+def pass_times(contenders, shape, key_heads=None):
+    """The seconds of each contender's forward pass, and of its backward pass, once all agree with the last one."""
+    shared = shape[0], key_heads or shape[1], *shape[2:]
+    sets = timing.rotation(lambda: drawn(shape, shared, shared, shape))
+    *ours, theirs = (both_passes(each, *sets[0]) for each in contenders)
+    for results in ours:
+        for result, expected in zip(results, theirs, strict=True):
+            timing.check(result, expected.double(), 8e-3)
+    forward = [lambda q, k, v, d_out, function=function: function(q, k, v) for function in contenders]
+    both = [functools.partial(both_passes, function) for function in contenders]
+    times, count = [*timing.seconds(dict(enumerate(forward + both)), sets, calls=4, rounds=7).values()], len(forward)
+    return times[:count], [whole - first for first, whole in zip(times, times[count:], strict=False)]
+
+
+def pass_rows(title, shape, key_heads, causal, deterministic=True):
+    """The rows of the forward and of the backward pass."""
+    ours = functools.partial(kernels.attention, causal=causal, deterministic=deterministic)
+    theirs = functools.partial(attention.cudnn, causal=causal, enable_gqa=key_heads < shape[1])
+    work = math.prod(shape) * shape[2] / (2 if causal else 1) / 1e12
+    name = f"{' x '.join(map(str, shape))}{f', {key_heads} key heads' * (key_heads < shape[1])}{', causal' * causal}"
+    return [
+        timing.Row(f"{way}{title}", name, "cuDNN", *(factor * work / time for time in times), "TFLOP/s")
+        for (way, factor), times in zip(PASSES.items(), pass_times([ours, theirs], shape, key_heads), strict=True)
+    ]
 
 
 def backward_rows(head_sizes=(64, 128, 256), deterministic=True):
-    ours = functools.partial(kernels.attention, deterministic=deterministic)
-    title = "attention, backward" + " in any order" * (not deterministic)
     for head_size, causal, length in itertools.product(head_sizes, (False, True), LENGTHS):
         shape = attention.TOKENS // length, attention.WIDTH // head_size, length, head_size
-        contenders = (functools.partial(each, causal=causal) for each in (ours, attention.cudnn))
-        work = 10 * attention.TOKENS * attention.WIDTH * length / (2 if causal else 1) / 1e12
-        rates = (work / time for time in pass_times(*contenders, shape)[1])
-        yield timing.Row(title, f"head {head_size}, {length}{', causal' * causal}", "cuDNN", *rates, "TFLOP/s")
+        yield pass_rows(" in any order" * (not deterministic), shape, shape[1], causal, deterministic)[1]
+
+
+def untuned_rows(count=24, seed=5):
+    """Nothing was tuned on these. Each has 4,096 to 32,768 tokens, and half of them have grouped heads."""
+    draw = random.Random(seed)
+    for number in range(count):
+        length, heads = round(2 ** draw.uniform(9, 14)), draw.choice([8, 12, 16, 24, 32])
+        shape = math.ceil(2 ** draw.uniform(12, 14) / length), heads, length, (64, 128)[number % 2]
+        yield from pass_rows(", untuned shapes", shape, heads // (1, 4)[number // 4 % 2], number // 2 % 2 == 1)
 
 
 @nat.jit(device=True, default_bits=32)
@@ -83,8 +105,19 @@ def alibi(score, batch, head, query, key, slopes):
     return score + slopes[head] * (key - query)
 
 
-def variant_rows():
-    """FlexAttention's block mask is made beforehand, and ours in each call."""
+@nat.jit(device=True, default_bits=32)
+def capped(score, batch, head, query, key):
+    return SOFTCAP * math.tanh(score * (1 / SOFTCAP))
+
+
+@nat.jit(device=True, default_bits=32)
+def slope_of_capped(score, batch, head, query, key):
+    tanh = math.tanh(score * (1 / SOFTCAP))
+    return 1 - tanh * tanh
+
+
+def variants():
+    """By name: our keywords for the mask and for the scores, and FlexAttention's `mask_mod` and `score_mod`."""
     heads, length = VARIANT_SHAPE[1:3]
     slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device="cuda") / heads)
     starts = torch.tensor([700, 2100, 2900, 4500, 5600, 7300], device="cuda")
@@ -93,33 +126,42 @@ def variant_rows():
     def causal(batch, head, query, key):
         return key <= query
 
-    variants = {
-        "causal window of 1024": ({"mask_mod": in_window}, None, lambda b, h, q, k: (k <= q) & (q - k <= WINDOW)),
+    return {
+        "causal window of 1024": ({"mask_mod": in_window}, {}, lambda b, h, q, k: (k <= q) & (q - k <= WINDOW), None),
         "causal, soft cap of 30": (
-            {"mask_mod": is_earlier, "softcap": SOFTCAP},
-            lambda score, *place: SOFTCAP * torch.tanh(score / SOFTCAP),
+            {"mask_mod": is_earlier},
+            {"score_mod": capped, "score_grad": slope_of_capped},
             causal,
+            lambda score, *place: SOFTCAP * torch.tanh(score / SOFTCAP),
         ),
         "causal, ALiBi": (
-            {"mask_mod": is_earlier, "score_mod": alibi, "score_args": (slopes,)},
-            lambda score, b, h, q, k: score + slopes[h] * (k - q),
+            {"mask_mod": is_earlier},
+            {"score_mod": alibi, "score_args": (slopes,)},
             causal,
+            lambda score, b, h, q, k: score + slopes[h] * (k - q),
         ),
         "causal, 7 documents": (
             {"mask_mod": in_document, "mask_args": (documents,)},
-            None,
+            {},
             lambda b, h, q, k: (k <= q) & (documents[q] == documents[k]),
+            None,
         ),
     }
-    compiled = torch.compile(flex.flex_attention, dynamic=False)
-    for name, (options, score_mod, mask_mod) in variants.items():
-        mask = flex.create_block_mask(mask_mod, None, None, length, length)
-        theirs = functools.partial(compiled, score_mod=score_mod, block_mask=mask)
-        times = pass_times(functools.partial(kernels.attention, **options), theirs, VARIANT_SHAPE)
-        for way, pair in zip(("forward", "backward"), times, strict=True):
-            yield timing.Row(
-                f"attention with functions, {way}", name, "FlexAttention", *(1 / x for x in pair), "calls/s"
-            )
+
+
+def variant_rows(names=None):
+    """FlexAttention's block mask is made beforehand. Ours is too, or else is made in each call."""
+    compiled, length = torch.compile(flex.flex_attention, dynamic=False), VARIANT_SHAPE[2]
+    for name in names or variants():
+        mask, scores, mask_mod, score_mod = variants()[name]
+        q, k = drawn(VARIANT_SHAPE, VARIANT_SHAPE)
+        masks = {"block_mask": {"block_mask": kernels.block_mask(q=q, k=k, **mask)}, "mask_mod": mask}
+        ours = [functools.partial(kernels.attention, **each, **scores) for each in masks.values()]
+        block_mask = flex.create_block_mask(mask_mod, None, None, length, length)
+        theirs = functools.partial(compiled, score_mod=score_mod, block_mask=block_mask)
+        for way, times in zip(PASSES, pass_times([*ours, theirs], VARIANT_SHAPE), strict=True):
+            for keyword, time in zip(masks, times, strict=False):
+                yield timing.Row(f"{way} with {keyword}", name, "FlexAttention", 1 / time, 1 / times[-1], "calls/s")
 
 
 def decoding_rows(page_size=16):
@@ -172,6 +214,7 @@ GROUPS = {
     "wide": lambda: itertools.starmap(attention.measure, itertools.product([256], (False, True), LENGTHS)),
     "backward": backward_rows,
     "any-order": functools.partial(backward_rows, [128], deterministic=False),
+    "untuned": untuned_rows,
     "variants": variant_rows,
     "decoding": decoding_rows,
     "training": training_rows,
