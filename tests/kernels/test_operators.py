@@ -116,7 +116,7 @@ def test_the_operators_pass_opcheck():
     torch.library.opcheck(operators.matmul, (*leaves((3, 50, 40), (40, 33)), 0.5, torch.bfloat16, None, False))
     torch.library.opcheck(operators.transpose, leaves((3, 37, 56)))
     torch.library.opcheck(operators.grouped_matmul, (*leaves((450, 136), (4, 136, 264)), ends()))
-    options = *[None] * 4, [], [], ",", [0, 0, 0], True, None, 50, -1, "end", 30.0, True
+    options = *[None] * 5, [], [], ",", [0, 0, 0], True, None, 50, -1, "end", 30.0, True
     torch.library.opcheck(operators.attention, (*leaves((2, 4, 90, 64), *[(2, 2, 150, 64)] * 2), *options))
 
 
