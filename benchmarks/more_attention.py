@@ -21,6 +21,7 @@ from numba_archtarget import kernels
 LENGTHS = (1024, 4096, 16384)
 PASSES = {"forward": 4, "backward": 10}  # operations for each query, key and element of a head
 VARIANT_SHAPE, WINDOW, SOFTCAP = (2, 16, 8192, 128), 1024, 30
+FEW_HEADS = [(1, 2, 8192, 128), (1, 4, 4096, 128), (1, 8, 2048, 128), (2, 4, 4096, 128)]
 DECODED = [
     (1, 2048),
     (1, 32768),
@@ -74,6 +75,12 @@ def backward_rows(head_sizes=(64, 128, 256), deterministic=True):
     for head_size, causal, length in itertools.product(head_sizes, (False, True), LENGTHS):
         shape = attention.TOKENS // length, attention.WIDTH // head_size, length, head_size
         yield pass_rows(" in any order" * (not deterministic), shape, shape[1], causal, deterministic)[1]
+
+
+def few_heads_rows():
+    for shape, causal, deterministic in itertools.product(FEW_HEADS, (False, True), (True, False)):
+        title = " of few heads" + " in any order" * (not deterministic)
+        yield pass_rows(title, shape, shape[1], causal, deterministic)[1]
 
 
 def untuned_rows(count=24, seed=5):
@@ -214,6 +221,7 @@ GROUPS = {
     "wide": lambda: itertools.starmap(attention.measure, itertools.product([256], (False, True), LENGTHS)),
     "backward": backward_rows,
     "any-order": functools.partial(backward_rows, [128], deterministic=False),
+    "few-heads": few_heads_rows,
     "untuned": untuned_rows,
     "variants": variant_rows,
     "decoding": decoding_rows,
