@@ -61,6 +61,7 @@ def pass_times(contenders, shape, key_heads=None):
 
 def pass_rows(title, shape, key_heads, causal, deterministic=True):
     """The rows of the forward and of the backward pass."""
+    title += " in any order" * (not deterministic)
     ours = functools.partial(kernels.attention, causal=causal, deterministic=deterministic)
     theirs = functools.partial(attention.cudnn, causal=causal, enable_gqa=key_heads < shape[1])
     work = math.prod(shape) * shape[2] / (2 if causal else 1) / 1e12
@@ -74,13 +75,12 @@ def pass_rows(title, shape, key_heads, causal, deterministic=True):
 def backward_rows(head_sizes=(64, 128, 256), deterministic=True):
     for head_size, causal, length in itertools.product(head_sizes, (False, True), LENGTHS):
         shape = attention.TOKENS // length, attention.WIDTH // head_size, length, head_size
-        yield pass_rows(" in any order" * (not deterministic), shape, shape[1], causal, deterministic)[1]
+        yield pass_rows("", shape, shape[1], causal, deterministic)[1]
 
 
 def few_heads_rows():
     for shape, causal, deterministic in itertools.product(FEW_HEADS, (False, True), (True, False)):
-        title = " of few heads" + " in any order" * (not deterministic)
-        yield pass_rows(title, shape, shape[1], causal, deterministic)[1]
+        yield pass_rows(" of few heads", shape, shape[1], causal, deterministic)[1]
 
 
 def untuned_rows(count=24, seed=5):
@@ -156,12 +156,11 @@ def variants():
     }
 
 
-def variant_rows(names=None):
+def variant_rows():
     """FlexAttention's block mask is made beforehand. Ours is too, or else is made in each call."""
     compiled, length = torch.compile(flex.flex_attention, dynamic=False), VARIANT_SHAPE[2]
-    for name in names or variants():
-        mask, scores, mask_mod, score_mod = variants()[name]
-        q, k = drawn(VARIANT_SHAPE, VARIANT_SHAPE)
+    q, k = drawn(VARIANT_SHAPE, VARIANT_SHAPE)
+    for name, (mask, scores, mask_mod, score_mod) in variants().items():
         masks = {"block_mask": {"block_mask": kernels.block_mask(q=q, k=k, **mask)}, "mask_mod": mask}
         ours = [functools.partial(kernels.attention, **each, **scores) for each in masks.values()]
         block_mask = flex.create_block_mask(mask_mod, None, None, length, length)
