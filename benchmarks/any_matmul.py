@@ -23,6 +23,7 @@ TOLERANCES = {
     "float64": 1e-13,
     "complex128": 1e-13,
 }
+WIDE_TYPES = "float32", "float64", "complex64", "complex128"
 WIDE_SHAPES = [(512,) * 3, (1024,) * 3, (2048,) * 3, (2704, 3312, 2200), (4096,) * 3, (5001, 4099, 4503), (8192,) * 3]
 NARROW_WIDE_SHAPES = [(1, 8192, 8192), (4096, 4096, 256), (256, 256, 2**17)]
 
@@ -63,6 +64,14 @@ def untuned_rows(count=300, seed=4):
         yield race("16 bits, log-uniform shapes", shape, ("bfloat16", "float16")[number // 4 % 2], LAYOUTS[number % 4])
 
 
+def untuned_wide_rows(count=60, seed=5):
+    for dtype in WIDE_TYPES:
+        draw = random.Random(seed)
+        for number in range(count):
+            shape = [8 * round(2 ** draw.uniform(4, highest)) for highest in (9, 9, 10)]
+            yield race(f"{dtype}, log-uniform shapes", shape, dtype, LAYOUTS[number % 4])
+
+
 def special_rows():
     for shape in [(64, 64, 2**20), (256, 256, 2**17), (768, 512, 2**16), (128, 128, 300_000), (320, 320, 100_000)]:
         yield race("bf16, few tiles and a long K", shape, "bfloat16", "tn")
@@ -99,13 +108,14 @@ def planning_rows():
 
 
 GROUPS = {
-    **{dtype: functools.partial(wide_rows, dtype) for dtype in ("float32", "float64", "complex64", "complex128")},
+    **{dtype: functools.partial(wide_rows, dtype) for dtype in WIDE_TYPES},
     "residues": residue_rows,
     "int8": int8_rows,
     "error": error_rows,
     "planning": planning_rows,
     "special": special_rows,
     "untuned": untuned_rows,
+    "untuned-wide": untuned_wide_rows,
 }
 
 if __name__ == "__main__":

@@ -24,6 +24,8 @@ from numba_archtarget.device import (
 )
 from numba_archtarget.device.loops import dynamic_range
 
+RUN = 16  # reals along K, which the lanes of a warp share out in an order of their own
+
 
 class Config(NamedTuple):
     """One block's tile of `rows` x `columns`, that of each of its warps, and the `stages` of its pipeline.
@@ -36,8 +38,9 @@ class Config(NamedTuple):
     warp_rows: int
     warp_columns: int
     stages: int
-    depth: int = 16  # of a tile along K, and a multiple of 16
+    depth: int = 16  # of a tile along K, and whole runs
     transposed: bool = False  # the tiles are those of `b.T @ a.T`
+    resident: int = 1  # blocks that share an SM
 
     @property
     def threads(self) -> int:
@@ -48,6 +51,10 @@ class Config(NamedTuple):
     def warps(self) -> int:
         """The warps of a block."""
         return (self.rows // self.warp_rows) * (self.columns // self.warp_columns)
+
+    def stage_bytes(self, itemsize: int, reals: int) -> int:
+        """Returns the shared memory of one stage, for elements of `itemsize` bytes that have this many `reals`."""
+        return (self.rows + self.columns // reals) * self.depth * itemsize
 
 
 class Problem(NamedTuple):
@@ -71,43 +78,38 @@ class Form(NamedTuple):
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
-def element(row: int, column: int, tile: Any, panel_rows: int) -> Any:
-    """Reads `tile[row, column]`. The swizzle repeats with every 8 rows and every panel, so reads share addresses."""
+def element(top: int, left: int, row: int, column: int, tile: Any, whole: Any) -> Any:
+    """Reads `tile[top + row, left + column]`, where `top` and `left` are constants.
+
+    The swizzle repeats with every 8 rows and every panel, so reads share a few addresses and differ in their offsets.
+    """
     width = tile.swizzle * 8 // tile.dtype.bitwidth
-    beyond = ((row & -8) + column // width * panel_rows) * tile.swizzle
-    return float64(memory.load(tile.address_of(row & 7, column % width), beyond, 1, tile.dtype)[0])
+    beyond = (top + left // width * len(whole)) * tile.swizzle
+    return float64(memory.load(tile.address_of(row, left % width + column), beyond, 1, tile.dtype)[0])
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
-def load(
-    tile: Any, start: int, count: int, first: int, span: int, part: int, k_major: bool, reals: int, mixed: bool
-) -> Any:
-    """Returns `count` rows of A, or of B.T, for a `span` of K. `part` is 1 for the imaginary parts.
+def load(tile: Any, start: int, count: int, first: int, span: int, k_major: bool, reals: int, part: int) -> Any:
+    """Returns `count` rows of A, or of B.T, for a `span` of K.
 
-    If they are `mixed`, odd lanes take the other part, or half of the banks would lie idle.
+    Of complex elements, even lanes get the `part` (1 is imaginary) and odd lanes the other, or banks would lie idle.
     """
-    layout = fragments.mma_layout()
+    layout, run = fragments.mma_layout(), RUN // reals
     row, place = fragments.row_indices(count, layout=layout), fragments.column_indices(span, layout=layout)
     # Any order of K gives the same sum. In this one no lanes share a bank, whichever way the tile is stored.
-    lane, turn = place % 8 // 2, (first % 16 + place) // 8 * 2 + place % 2
-    k = first // 16 * 16 + (lane & 1) + 2 * (lane ^ turn) + 4 * (lane & 2)
-    which = part ^ (lane & 1) if mixed else part
+    lane, turn = place % 8 // 2, (first % run + place) // 8 * 2 + place % 2
+    before, k = first // run * run, (lane & 1) + 2 * (lane ^ turn) + 4 * (lane & 2) % run
+    which = (part ^ lane) % reals
     if k_major:
-        return fragments.apply(element, row, reals * k + which, args=(tile.rows(start, count), len(tile)))
-    return fragments.apply(
-        element, k, reals * row + which, args=(tile.columns(reals * start, reals * count), len(tile))
-    )
+        rows = tile.rows(start, count)
+        return fragments.apply(element, row & -8, reals * before, row & 7, reals * k + which, args=(rows, tile))
+    columns = tile.columns(reals * start, reals * count)
+    return fragments.apply(element, before, reals * (row & -8), k, reals * (row & 7) + which, args=(columns, tile))
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
 def negated_in_odd_lanes(number: Any) -> Any:
     return uint64(float64(number).view(uint64) ^ uint64(warpgroup.lane()) << 63).view(float64)
-
-
-@nat.jit(device=True, forceinline=True, default_bits=32)
-def signed(matrix: Any, mixed: bool) -> Any:
-    """Mixed parts swap the two products that the real part is the difference of, and so change its sign."""
-    return fragments.apply(negated_in_odd_lanes, matrix) if mixed else matrix
 
 
 @nat.jit(device=True, forceinline=True, default_bits=32)
@@ -137,11 +139,11 @@ def gemm(
 
     `wanted` is None, or has a flag for each tile of the result. Only the tiles with a flag are then computed.
     """
-    (rows, _, warp_rows, _, stages, depth, _), (a_k_major, b_k_major, reals, swapped, reduce) = config, form
+    (rows, _, warp_rows, _, stages, depth, _, _), (a_k_major, b_k_major, reals, swapped, reduce) = config, form
     first_step, steps, parts, a_batched, b_batched = problem
     columns, warp_columns = config.columns // reals, config.warp_columns // reals  # now in elements
-    span = 16 if config.warp_rows == 64 and reals == 1 else 8  # of one MMA along K. The longer needs more registers.
-    mixed = reals * a.dtype.bitwidth == 128 and config.warps < 8  # eight warps have no registers to spare for it
+    # The span of one MMA along K. The longer needs more registers.
+    span = 16 if config.warps == 8 and warp_rows > 16 and reals == 1 else 8
     work = schedules.Banded(int32(out.shape[1]), int32(out.shape[2]), (rows, columns), int32(out.shape[0]))
     a_tile = tiles.layout((rows, reals * depth) if a_k_major else (depth, reals * rows), a.dtype, a.swizzle)
     b_tile = tiles.layout((columns, reals * depth) if b_k_major else (depth, reals * columns), b.dtype, b.swizzle)
@@ -179,15 +181,21 @@ def gemm(
         for _ in dynamic_range(steps):
             a_part, b_part = ring.wait().tiles
             for first in static_range(0, depth, span):
-                x = load(a_part, below, warp_rows, first, span, 0, a_k_major, reals, mixed)
-                y = load(b_part, beside, warp_columns, first, span, 0, b_k_major, reals, mixed).T
-                mma.multiply(real, x, signed(y, mixed))
-                if reals == 2:
-                    y_imaginary = load(b_part, beside, warp_columns, first, span, 1, b_k_major, reals, mixed).T
-                    mma.multiply(imaginary, x, y_imaginary)
-                    x_imaginary = load(a_part, below, warp_rows, first, span, 1, a_k_major, reals, mixed)
+                x = load(a_part, below, warp_rows, first, span, a_k_major, reals, 0)
+                y = load(b_part, beside, warp_columns, first, span, b_k_major, reals, 0).T
+                if reals == 1:
+                    mma.multiply(real, x, y)
+                else:  # odd lanes hold i * a and -i * b, whose product is the same
+                    x_imaginary = load(a_part, below, warp_rows, first, span, a_k_major, reals, 1)
+                    y_imaginary = load(b_part, beside, warp_columns, first, span, b_k_major, reals, 1).T
+                    x, y_imaginary = (
+                        fragments.apply(negated_in_odd_lanes, x),
+                        fragments.apply(negated_in_odd_lanes, y_imaginary),
+                    )
                     mma.multiply(imaginary, x_imaginary, y)
-                    mma.multiply(real, x_imaginary, -signed(y_imaginary, mixed))
+                    mma.multiply(real, x, y)
+                    mma.multiply(imaginary, x, y_imaginary)
+                    mma.multiply(real, x_imaginary, -y_imaginary)
             ring.release()
 
         origin = top + below, left + beside

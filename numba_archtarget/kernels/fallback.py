@@ -7,7 +7,7 @@ import numpy as np
 
 import numba_archtarget as nat
 
-from . import dmma_plan
+from . import dmma_plan, dmma_tilings
 from .flag_tiles import THREADS, TILE, flag
 from .gemm_layout import GemmLayout, reals_in
 from .operands import element_of
@@ -31,5 +31,5 @@ def plan(layout: GemmLayout, planning: Planning, parts: int, widest_gaps: int, g
         launcher(stream)(a_gaps, b_gaps, flags, limit, group)
         return flags
 
-    config = dmma_plan.REDUCING if layout.reduction else dmma_plan.LARGEST
+    config = dmma_tilings.REDUCING if layout.reduction else dmma_tilings.LARGEST[reals_in(layout)]
     return Fallback(flag_tiles, dmma_plan.plan_kernel(layout, planning, config, parts, wanted=reserved))

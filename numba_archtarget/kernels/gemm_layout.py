@@ -91,8 +91,12 @@ def by_rows(layout: GemmLayout, rows: int) -> tuple[GemmLayout, GemmLayout]:
     return with_rows(rows), with_rows(layout.c.shape[1] - rows)
 
 
+def reals_of(dtype: str) -> int:
+    return 2 if dtype.startswith("complex") else 1
+
+
 def reals_in(layout: GemmLayout) -> int:
-    return 2 if layout.a.dtype.startswith("complex") else 1
+    return reals_of(layout.a.dtype)
 
 
 def result_at(layout: GemmLayout) -> Callable[[int], Any]:

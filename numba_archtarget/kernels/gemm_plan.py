@@ -4,9 +4,19 @@ from typing import Any, NamedTuple
 
 import numba_archtarget as nat
 
-from . import dmma_plan, gemm_arguments, halves_plan, mma_plan, operands, residue_plan, staging, wgmma_plan
+from . import (
+    dmma_plan,
+    dmma_tilings,
+    gemm_arguments,
+    halves_plan,
+    mma_plan,
+    operands,
+    residue_plan,
+    staging,
+    wgmma_plan,
+)
 from .gemm_arguments import FP8
-from .gemm_layout import GemmLayout, canonicalize
+from .gemm_layout import GemmLayout, canonicalize, reals_in
 from .operands import HALVES, OperandError
 from .planning import Planning, Run
 from .reduction import Reduction
@@ -74,10 +84,10 @@ def _plan_wide(layout: GemmLayout, options: Options, planning: Planning, has_wgm
     if config is None:
         device = planning.device
         choice = halves_plan.choose(layout, device, is_guarded) if by_halves else by_residues or None
-        if not choice or choice.cycles >= _WORTH_SPLITS * dmma_plan.least_cycles(layout, device):
-            safe = dmma_plan.choose(layout, device)
+        if not choice or choice.cycles >= _WORTH_SPLITS * dmma_tilings.least_cycles(layout, device):
+            safe = dmma_tilings.choose(layout, device)
             if not choice or choice.cycles >= _WORTH_SPLITS * safe.cycles:
-                if options.may_cut_rows and (cut := dmma_plan.whole_waves(layout, device, safe.cycles)):
+                if options.may_cut_rows and (cut := dmma_tilings.whole_waves(layout, device, safe.cycles)):
                     return dmma_plan.plan_in_two(layout, planning, *cut)
                 choice = safe
         _, config, parts = choice
@@ -85,7 +95,7 @@ def _plan_wide(layout: GemmLayout, options: Options, planning: Planning, has_wgm
         return halves_plan.plan(layout, planning, config, parts, is_guarded)
     if isinstance(config, residue_plan.Config) and by_residues:
         return residue_plan.plan(layout, planning)
-    known = [dmma_plan.REDUCING] if layout.reduction else dmma_plan.CONFIGS
+    known = [dmma_tilings.REDUCING] if layout.reduction else dmma_tilings.CONFIGS[reals_in(layout)]
     if config not in known or not isinstance(config, dmma_plan.Config):
         raise OperandError(f"{config!r} is no tiling for {layout.a.dtype}. Leave `config` out.")
     return dmma_plan.plan(layout, planning, config, parts)

@@ -10,7 +10,7 @@ import numpy as np
 import numba_archtarget as nat
 
 from . import fallback, split_halves, split_k
-from .dmma_plan import Choice
+from .dmma_tilings import Choice
 from .gemm_layout import GemmLayout, as_reals, distinct, flipped, reals_in, result_at
 from .halves_matmul import DEPTH, THREADS, TILE, Form, Problem, gemm
 from .operands import element_of, rounded_up

@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 import numba_archtarget as nat
 
-from . import dmma_plan, gemm_arguments, gemm_plan, halves_plan, residue_plan
+from . import dmma_tilings, gemm_arguments, gemm_plan, halves_plan, residue_plan
 from .candidates import Kind, candidates
 from .capacity import H100, Capacity, probe
-from .gemm_layout import flipped
+from .gemm_layout import flipped, reals_of
 from .operands import ALIGNMENT, OperandError, element_of, rounded_up
 from .planning import UNFINISHED, Planning
 from .sum_parts import IN_FLIGHT
@@ -122,7 +122,8 @@ def _listed(given: Any) -> list[Any]:
 
 def _wide_tilings(dtype: str, options: gemm_plan.Options) -> Iterator[tuple[Any, int]]:
     may_split = gemm_arguments.may_split(dtype, options.precision)
-    yield from itertools.product([*dmma_plan.CONFIGS, *halves_plan.CONFIGS * may_split], _PARTS)
+    in_float64 = dmma_tilings.CONFIGS[reals_of(dtype)]
+    yield from itertools.product([*in_float64, *halves_plan.CONFIGS * may_split], _PARTS)
     if options.precision == "int8":
         yield residue_plan.Config(), 1
 

@@ -9,7 +9,7 @@ import numpy as np
 import numba_archtarget as nat
 
 from . import fallback, split_residues
-from .dmma_plan import Choice
+from .dmma_tilings import Choice
 from .gemm_layout import GemmLayout, distinct, flipped
 from .operands import element_of, rounded_up
 from .planning import Planning, Run, at, within

@@ -28,7 +28,8 @@ def whole_parts(steps: int, room: float) -> int:
     return max(1, int(min(room, steps / _FEWEST_STEPS)))
 
 
-def cycles(parts: int, result_bytes: int) -> float:
+def cycles(parts: Any, result_bytes: float) -> Any:
+    """What adding up the parts takes. It takes arrays."""
     return (parts > 1) * (_START + parts * (_PART + _BYTE * result_bytes))
 
 

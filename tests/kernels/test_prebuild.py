@@ -36,7 +36,7 @@ def test_the_command_builds_what_a_launch_asks_for(tmp_path, monkeypatch, capsys
 
         with nat.simulate("sm_90a"):
             a, b = cuda.to_device(np.ones((6, 8))), cuda.to_device(np.ones((8, 4)))
-            print(nat.kernels.matmul(a, b, config=nat.kernels.dmma_plan.LARGEST).copy_to_host().sum())
+            print(nat.kernels.matmul(a, b, config=nat.kernels.dmma_tilings.LARGEST[1]).copy_to_host().sum())
     """
     assert run_python(script, tmp_path) == "192.0\n"
     assert sorted((tmp_path / "a cache").rglob("*")) == built

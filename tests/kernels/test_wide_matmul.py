@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import random
+import re
 
 import numpy as np
 import pytest
@@ -13,16 +15,19 @@ import numba_archtarget as nat
 from numba_archtarget.kernels import (
     OperandError,
     dmma_plan,
+    dmma_tilings,
     gemm_plan,
     halves_plan,
     matmul,
     matmul_workspace_bytes,
     prebuild,
 )
+from numba_archtarget.kernels.gemm_layout import reals_of
 
 BY_COLUMNS = (1, 0)
 ORDERS = [*itertools.product([None, BY_COLUMNS], repeat=2)]
 DTYPES = ["float64", "complex128", "float32", "complex64"]
+TILINGS = [(dtype, config) for dtype in DTYPES for config in dmma_tilings.CONFIGS[reals_of(dtype)]]
 ALONE, PAIRED = halves_plan.CONFIGS
 
 
@@ -47,8 +52,9 @@ def assert_close(result, a, b):
 
 
 @hopper
-@pytest.mark.parametrize(("dtype", "config", "orders"), thinned(DTYPES, dmma_plan.CONFIGS, ORDERS, every=21), ids=str)
-def test_each_tiling_that_sums_in_float64(dtype, config, orders):
+@pytest.mark.parametrize(("tiling", "orders"), thinned(TILINGS, ORDERS, every=13), ids=str)
+def test_each_tiling_that_sums_in_float64(tiling, orders):
+    dtype, config = tiling
     m, n, k = sized(real=(301, 283, 203), simulated=(config.rows + 3, 21, 83))
     a, b = drawn((m, k), dtype), drawn((k, n), dtype)
     assert_close(product(a, b, (*orders, BY_COLUMNS if orders[0] else None), config=config), a, b)
@@ -72,8 +78,9 @@ def test_any_shape(dtype):
 @hopper
 @pytest.mark.parametrize(("dtype", "orders"), thinned(["float64", "complex128"], ORDERS[::-1], every=8), ids=str)
 def test_two_launches_share_the_rows(dtype, orders, monkeypatch):
-    cut = 128, dmma_plan.Choice(0, list(dmma_plan.CONFIGS)[2], 1)  # a real case is too large to simulate
-    monkeypatch.setattr(dmma_plan, "whole_waves", lambda *arguments: cut)
+    largest, _, _, smaller, *_ = dmma_tilings.CONFIGS[reals_of(dtype)]
+    cut = 128, *(dmma_tilings.Choice(0, config, 1) for config in (largest, smaller))
+    monkeypatch.setattr(dmma_tilings, "whole_waves", lambda *arguments: cut)  # a real case is too large to simulate
     m, n, k = sized(real=(333, 501, 9999), simulated=(133, 11, 37))
     a, b = drawn((m, k), dtype), drawn((k, n), dtype)
     assert_close(product(a, b, (*orders, None)), a, b)
@@ -88,6 +95,22 @@ def test_the_rows_beyond_the_last_full_wave_get_their_own_launch(side, options, 
         *recording.arrays((1, side, side, side), "float64", "nn", None, False), gemm_plan.Options(**options)
     )
     assert sum(kernel.py_func is dmma_plan.gemm for kernel, _ in recording.builds) == launches
+
+
+def test_parts_of_k_fill_the_waves_within_the_stated_workspace():
+    def planned(sizes, dtype):
+        recording = prebuild.Recording()
+        arrays = recording.arrays((1, *sizes), dtype, "nn", None, False)
+        before = recording.workspace_bytes
+        recording.record(*arrays, gemm_plan.Options())
+        return recording.workspace_bytes - before
+
+    assert planned((440, 2744, 6872), "float64") > 0  # whole tiles would leave the last wave mostly empty
+    assert planned((2048, 2048, 2048), "float64") == 0
+    draw = random.Random(0)
+    for dtype in ["float64", "complex128"] * 100:
+        sizes = [2 * round(2 ** draw.uniform(0, bits)) for bits in (11, 11, 20)]
+        assert planned(sizes, dtype) <= 132 * 256 * 1024
 
 
 @hopper
@@ -217,7 +240,7 @@ def test_tf32_is_given_on_request():
 @pytest.mark.gpu(target="sm_120a")
 def test_on_a_later_gpu_with_less_shared_memory():
     a, b = drawn((9, 70), "float64"), drawn((70, 5), "float64")
-    assert_close(product(a, b, config=dmma_plan.LARGEST), a, b)
+    assert_close(product(a, b, config=dmma_tilings.LARGEST[1]), a, b)
 
 
 @pytest.mark.gpu(target="sm_80")
@@ -266,3 +289,14 @@ def test_nothing_spills_or_is_serialised():
     assert (fast.sass.count("HGMMA"), fast.sass.count("WARPGROUP.DEPBAR")) == (24, 2)
     assert_overlaps_only_the_previous_kernel(fast)
     assert_overlaps_only_the_previous_kernel(safe)
+
+
+@pytest.mark.parametrize(("dtype", "layout"), [("float64", "nn"), ("complex128", "tt")])
+def test_reads_of_a_stage_share_their_addresses(dtype, layout):
+    recording, config = prebuild.Recording(), dmma_tilings.LARGEST[reals_of(dtype)]
+    recording.record(
+        *recording.arrays((1, 256, 256, 256), dtype, layout, None, False), gemm_plan.Options(config=config)
+    )
+    sass = nat.compile(*[*recording.builds][-1], "sm_90a").sass
+    loop = sass[sass.index("LDS.64") : sass.rindex("DMMA")]
+    assert len(re.findall(r"\b(IADD3|IMAD\.IADD|VIADD)\b", loop)) < loop.count("LDS.64") / 8
