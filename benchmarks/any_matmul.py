@@ -72,6 +72,16 @@ def untuned_wide_rows(count=60, seed=5):
             yield race(f"{dtype}, log-uniform shapes", shape, dtype, LAYOUTS[number % 4])
 
 
+def vector_rows(count=24, seed=6):
+    """A vector times a matrix of 2 to 64 million elements, which is stored by rows or by columns."""
+    for dtype in WIDE_TYPES:
+        draw = random.Random(seed)
+        for number in range(count):
+            step, n = 1 if number % 3 == 2 else 8, 2 ** draw.uniform(8, 15)
+            sides = (step * round(side / step) for side in (n, 2 ** draw.uniform(21, 26) / n))
+            yield race(f"{dtype}, one row", (1, *sides), dtype, LAYOUTS[number % 2])
+
+
 def special_rows():
     for shape in [(64, 64, 2**20), (256, 256, 2**17), (768, 512, 2**16), (128, 128, 300_000), (320, 320, 100_000)]:
         yield race("bf16, few tiles and a long K", shape, "bfloat16", "tn")
@@ -113,6 +123,7 @@ GROUPS = {
     "int8": int8_rows,
     "error": error_rows,
     "planning": planning_rows,
+    "vectors": vector_rows,
     "special": special_rows,
     "untuned": untuned_rows,
     "untuned-wide": untuned_wide_rows,

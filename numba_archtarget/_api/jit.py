@@ -63,7 +63,8 @@ def jit(
         lineinfo: Whether to record source lines for profilers.
         opt: Whether to optimise the code.
         fastmath: Whether to allow faster, less exact floating-point arithmetic.
-        max_registers: The most registers that a thread may use.
+        max_registers: The most registers that a thread may use. As in CUDA C++, `threads` and `launch_bounds` override
+            it, so limit such a kernel with `launch_bounds=(threads, blocks)`.
         launch_bounds: The most threads per block, optionally followed by the fewest blocks per SM and the most blocks
             per cluster.
         shared_memory_carveout: The preferred share of L1 for shared memory: a percentage, "default", "MaxL1" or

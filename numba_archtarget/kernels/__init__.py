@@ -1,10 +1,11 @@
 """Ready-made kernels: GEMM, grouped GEMM, attention and transpose.
 
 Each kernel's device code is one file that imports only public names, so you can copy it and change it:
-`wgmma_matmul.py`, `mma_matmul.py`, `dmma_matmul.py`, `halves_matmul.py`, `split_halves.py`, `residue_matmul.py`,
-`split_residues.py`, `flag_tiles.py`, `sum_parts.py`, `fold_partials.py`, `strided_copy.py`, `wgmma_grouped_matmul.py`,
-`wgmma_grouped_outer.py`, `wgmma_attention.py`, `wgmma_attention_backward.py`, `wgmma_fused_backward.py`,
-`backward_passes.py`, `wgmma_decode.py`, `attention_rules.py`, `list_tiles.py` and `tma_transpose.py`.
+`wgmma_matmul.py`, `mma_matmul.py`, `dmma_matmul.py`, `gemv.py`, `halves_matmul.py`, `split_halves.py`,
+`residue_matmul.py`, `split_residues.py`, `flag_tiles.py`, `sum_parts.py`, `fold_partials.py`, `strided_copy.py`,
+`wgmma_grouped_matmul.py`, `wgmma_grouped_outer.py`, `wgmma_attention.py`, `wgmma_attention_backward.py`,
+`wgmma_fused_backward.py`, `backward_passes.py`, `wgmma_decode.py`, `attention_rules.py`, `list_tiles.py` and
+`tma_transpose.py`.
 
 The other files run on the host, where they check arguments, choose a configuration and launch.
 """

@@ -11,7 +11,17 @@ import numba_archtarget as nat
 from . import split_k, staging
 from .dmma_matmul import Config, Form, Problem, gemm
 from .dmma_tilings import Choice
-from .gemm_layout import GemmLayout, as_reals, by_rows, reals_in, result_at, tensor_map, tidied, transposed
+from .gemm_layout import (
+    GemmLayout,
+    as_reals,
+    by_rows,
+    float64_like,
+    reals_in,
+    result_at,
+    tensor_map,
+    tidied,
+    transposed,
+)
 from .planning import Planning, Run, with_operands_swapped, within
 from .tiling import ROW_BYTES
 
@@ -19,8 +29,7 @@ _BARRIER_ROOM = 1024 + 256  # with what the driver keeps for each block
 
 
 def plan(layout: GemmLayout, planning: Planning, config: Config, parts: int) -> Run:
-    sum_type = "complex128" if reals_in(layout) == 2 else "float64"
-    return split_k.plan(plan_kernel, layout, planning, config, parts, sum_type)
+    return split_k.plan(plan_kernel, layout, planning, config, parts, float64_like(layout))
 
 
 def plan_in_two(layout: GemmLayout, planning: Planning, rows: int, *choices: Choice) -> Run:

@@ -13,37 +13,36 @@ from .reduction import WIDTH
 
 
 class Speed(NamedTuple):
-    """Fitted to timings of 288 shapes on an H200, whose SMs are those of an H100."""
+    """Fitted to timings of about 270 shapes of each type on an H200, whose SMs are those of an H100."""
 
-    rate: float  # on a full SM, as a share of the best
+    products: float  # in a cycle of a full SM
     stalls: float = 0  # the share that waiting adds to a block that is alone on its SM. Further blocks hide it.
 
 
 # These three are by the reals in an element. The largest tiles have 128 x 128 reals, as those of `flag_tiles.py` do.
 LARGEST = {1: Config(128, 128, 64, 32, 4, 32), 2: Config(128, 128, 32, 64, 4, 32)}
 _THIN = {1: Config(64, 16, 16, 16, 4, 32, resident=2), 2: Config(64, 16, 16, 16, 4, 16, resident=2)}
+# The first speed is with reals of 32 bits, and the second with those of 64.
 CONFIGS = {
     1: {
-        LARGEST[1]: Speed(1),
-        Config(128, 64, 32, 32, 4, 32): Speed(0.98),
-        Config(64, 64, 32, 16, 4, 32): Speed(0.935),
-        Config(64, 64, 32, 32, 4, 16, resident=3): Speed(0.965, 0.29),
-        Config(32, 64, 16, 32, 3, 32, resident=3): Speed(0.905, 0.3),
-        Config(64, 32, 32, 16, 3, 32, resident=3): Speed(0.88, 0.21),
-        Config(32, 32, 16, 16, 4, 32, resident=3): Speed(0.695, 0.14),
-        _THIN[1]: Speed(0.555),
-        _THIN[1]._replace(transposed=True): Speed(0.555),
+        LARGEST[1]: (Speed(132), Speed(128)),
+        Config(128, 64, 32, 32, 4, 32): (Speed(131), Speed(126)),
+        Config(64, 64, 32, 16, 4, 32): (Speed(116), Speed(121)),
+        Config(64, 64, 32, 32, 4, 16, resident=3): (Speed(131, 0.37), Speed(123, 0.26)),
+        Config(32, 64, 16, 32, 3, 32, resident=3): (Speed(126, 0.44), Speed(115, 0.26)),
+        Config(64, 32, 32, 16, 3, 32, resident=3): (Speed(124, 0.31), Speed(113, 0.17)),
+        Config(32, 32, 16, 16, 4, 32, resident=3): (Speed(104, 0.33), Speed(89, 0.1)),
+        **dict.fromkeys([_THIN[1], _THIN[1]._replace(transposed=True)], (Speed(105, 0.55), Speed(73))),
     },
     2: {
-        LARGEST[2]: Speed(0.95),
-        Config(64, 128, 32, 32, 4, 32): Speed(0.965),
-        Config(64, 64, 16, 32, 4, 32): Speed(0.94),
-        Config(64, 64, 32, 32, 4, 8, resident=3): Speed(0.97, 0.38),
-        Config(32, 64, 16, 32, 3, 16, resident=4): Speed(0.955, 0.38),
-        Config(16, 64, 16, 16, 4, 16, resident=4): Speed(0.895, 0.55),
-        Config(32, 32, 16, 16, 4, 16, resident=4): Speed(0.9, 0.55),
-        _THIN[2]: Speed(0.69, 0.24),
-        _THIN[2]._replace(transposed=True): Speed(0.69, 0.24),
+        LARGEST[2]: (Speed(131), Speed(122)),
+        Config(64, 128, 32, 32, 4, 32): (Speed(130), Speed(124)),
+        Config(64, 64, 16, 32, 4, 32): (Speed(127), Speed(122)),
+        Config(64, 64, 32, 32, 4, 8, resident=3): (Speed(132, 0.7), Speed(124, 0.36)),
+        Config(32, 64, 16, 32, 3, 16, resident=4): (Speed(131, 0.38), Speed(122, 0.35)),
+        Config(16, 64, 16, 16, 4, 16, resident=4): (Speed(103, 0.54), Speed(115, 0.49)),
+        Config(32, 32, 16, 16, 4, 16, resident=4): (Speed(101, 0.43), Speed(115, 0.49)),
+        **dict.fromkeys([_THIN[2], _THIN[2]._replace(transposed=True)], (Speed(128, 0.91), Speed(89, 0.22))),
     },
 }
 REDUCING = Config(128, WIDTH, 16, WIDTH, 4)  # a warp has whole rows of the tile
@@ -51,11 +50,10 @@ REDUCING = Config(128, WIDTH, 16, WIDTH, 4)  # a warp has whole rows of the tile
 _BLOCKS_OF_AN_SM = np.arange(13.0)  # that the parts of K are to make. With 0, K stays whole.
 _FEWEST_STEPS = 3.0  # of a part
 _PARTIAL_BYTES = 256 * 1024  # of workspace for each SM
-_WORTH_PARTS = 0.98  # of the time with K whole, which needs no workspace
 _FULL_ENOUGH = 0.85  # of a last wave
 # In an SM's cycle, and in cycles.
-_PRODUCTS, _STORED_REALS, _DRAM_BYTES = 128, 13, 21
-_START = 4200
+_MOST_PRODUCTS, _STORED_REALS, _DRAM_BYTES = 132, 11, 20
+_START = 4350
 
 
 class Choice(NamedTuple):
@@ -85,7 +83,7 @@ def choose(layout: GemmLayout, device: Any) -> Choice:
 
 def least_cycles(layout: GemmLayout, device: Any) -> float:
     """No tiling takes less than the tensor cores do."""
-    return math.prod(layout.c.shape) * layout.k * reals_in(layout) ** 2 / (_PRODUCTS * device.sm_count)
+    return math.prod(layout.c.shape) * layout.k * reals_in(layout) ** 2 / (_MOST_PRODUCTS * device.sm_count)
 
 
 def whole_waves(layout: GemmLayout, device: Any, cycles: float) -> tuple[int, Choice, Choice] | None:
@@ -112,10 +110,11 @@ def _table_for(layout: GemmLayout, device: Any) -> tuple[list[Config], tuple[Any
 def _table(itemsize: int, reals: int, shared_bytes: int) -> tuple[list[Config], tuple[Any, ...]]:
     """The tilings of which two stages fit, and columns of what their estimates need."""
     configs, rows = [], []
-    for config, (rate, stalls) in CONFIGS[reals].items():
+    for config, speeds in CONFIGS[reals].items():
+        products, stalls = speeds[itemsize == 8 * reals]
         if 2 * config.stage_bytes(itemsize, reals) <= shared_bytes:
             span, area = (config.rows, config.columns // reals), config.rows * config.columns
-            step, store = area * config.depth * reals / (_PRODUCTS * rate), area / _STORED_REALS
+            step, store = area * config.depth * reals / products, area / _STORED_REALS
             configs.append(config)
             rows.append((*span[:: -1 if config.transposed else 1], config.depth, config.resident, step, stalls, store))
     return configs, tuple(np.array(rows, float).T[:, :, None])
@@ -133,5 +132,4 @@ def _estimates(layout: GemmLayout, device: Any) -> _Estimates:
     working = each * (np.ceil(steps / parts) * step * (1.0 + stalls / (together * together)) + store / together)
     moving = batch * ((m + n) * k + m * n) * layout.a.itemsize / (_DRAM_BYTES * sm_count)
     cycles = (working**4 + moving**4) ** 0.25 + (_START + split_k.cycles(parts, result_bytes))
-    cycles[:, 1:] /= _WORTH_PARTS
     return _Estimates(configs, cycles, parts)

@@ -99,6 +99,11 @@ def reals_in(layout: GemmLayout) -> int:
     return reals_of(layout.a.dtype)
 
 
+def float64_like(layout: GemmLayout) -> str:
+    """The type of float64's precision that is complex if the operands are."""
+    return "complex128" if reals_in(layout) == 2 else "float64"
+
+
 def result_at(layout: GemmLayout) -> Callable[[int], Any]:
     """A function of its address that gives the result as a kernel takes it: an array, or partial results."""
     if layout.reduction is None:

@@ -8,6 +8,7 @@ from . import (
     dmma_plan,
     dmma_tilings,
     gemm_arguments,
+    gemv_plan,
     halves_plan,
     mma_plan,
     operands,
@@ -21,7 +22,7 @@ from .operands import HALVES, OperandError
 from .planning import Planning, Run
 from .reduction import Reduction
 
-_WORTH_SPLITS = 0.8  # of the safe kernel's time. The splits are wasted on data that needs that kernel anyway.
+_WORTH_SPLITS = 0.9  # of the safe kernel's time. The splits are wasted on data that needs that kernel anyway.
 
 
 class Options(NamedTuple):
@@ -81,8 +82,10 @@ def _plan_wide(layout: GemmLayout, options: Options, planning: Planning, has_wgm
     by_halves = has_wgmma and layout.k and gemm_arguments.may_split(layout.a.dtype, options.precision)
     by_residues = has_wgmma and options.precision == "int8" and residue_plan.choose(layout, planning.device)
     config, parts, is_guarded = options.config, options.parts, options.precision != "float16x3"
-    if config is None:
-        device = planning.device
+    device = planning.device
+    if config is None and (for_vector := gemv_plan.choose(layout, device)):
+        _, config, parts = for_vector
+    elif config is None:
         choice = halves_plan.choose(layout, device, is_guarded) if by_halves else by_residues or None
         if not choice or choice.cycles >= _WORTH_SPLITS * dmma_tilings.least_cycles(layout, device):
             safe = dmma_tilings.choose(layout, device)
@@ -91,6 +94,8 @@ def _plan_wide(layout: GemmLayout, options: Options, planning: Planning, has_wgm
                     return dmma_plan.plan_in_two(layout, planning, *cut)
                 choice = safe
         _, config, parts = choice
+    if isinstance(config, gemv_plan.Config) and config in gemv_plan.configs(layout):
+        return gemv_plan.plan(layout, planning, config, parts)
     if isinstance(config, halves_plan.Config) and by_halves:
         return halves_plan.plan(layout, planning, config, parts, is_guarded)
     if isinstance(config, residue_plan.Config) and by_residues:

@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 import numba_archtarget as nat
 
-from . import dmma_tilings, gemm_arguments, gemm_plan, halves_plan, residue_plan
-from .candidates import Kind, candidates
+from . import dmma_tilings, gemm_arguments, gemm_plan, gemv_plan, halves_plan, residue_plan
+from .candidates import Kind, candidate, candidates
 from .capacity import H100, Capacity, probe
-from .gemm_layout import flipped, reals_of
+from .gemm_layout import canonicalize, flipped, reals_of
 from .operands import ALIGNMENT, OperandError, element_of, rounded_up
 from .planning import UNFINISHED, Planning
 from .sum_parts import IN_FLIGHT
@@ -28,8 +28,11 @@ LAYOUTS = ("nn", "nt", "tn", "tt")
 _TARGET = "sm_90a"
 _HOPPER = SimpleNamespace(sm_count=H100.sm_count, max_shared_bytes=H100.shared_bytes)  # the SMs change no kernel's code
 # Batches, M, N and K, which between them give the arrays each of Numba's layouts, and need each kind of copy.
-_SIZES = [(batch, *sizes) for batch in (1, 3) for sizes in [*itertools.product((64, 67, 2051), repeat=3), (68,) * 3]]
+_SIDES = 64, 67, 2051
+_MATRICES = [*itertools.product((*_SIDES, 1), (*_SIDES, 1), _SIDES), (68,) * 3, (1, 66, 64), (1, 64, 8), (64, 1, 8)]
+_SIZES = [(batch, *sizes) for batch in (1, 3) for sizes in _MATRICES]
 _PARTS = 1, 2, IN_FLIGHT + 1  # of K: none, and one for each kernel that adds them up
+_PARTED = candidate("64x64 parted").config
 _Build = tuple[Any, tuple[Any, ...]]  # a kernel and its argument types
 
 
@@ -45,7 +48,7 @@ def prebuild_matmul(
     """Builds every kernel that `matmul` may choose on Hopper into the disk cache, and returns how many there are.
 
     It needs no GPU. Calls with contiguous matrices of any size then compile nothing, unless they have scales, an
-    epilogue or `fast_accumulation`.
+    epilogue or `fast_accumulation`. An operand with one row or column may count as stored either way.
 
     Args:
         dtypes: The element types of the operands.
@@ -104,11 +107,11 @@ def builds(dtypes: Sequence[str], layouts: Sequence[str], out_dtype: Any, precis
         for sizes in _SIZES:
             arrays = recording.arrays(sizes, dtype, layout, out_dtype, is_padded=not is_wide)
             if is_wide:
-                tilings = _wide_tilings(dtype, options)
+                tilings = _vector_tilings(*arrays) if 1 in sizes[1:] else _wide_tilings(dtype, options)
             elif sizes[1:] in ((64,) * 3, (67,) * 3, (68,) * 3):
                 tilings = _wgmma_tilings(*arrays, layout)
-            else:  # wgmma's kernels take no arrays, so further sizes add only copies
-                tilings = iter([(None, 1)])
+            else:  # wgmma's kernels take no arrays, so further sizes add only copies and the sums of parts
+                tilings = iter([(None, 1), *((_PARTED, parts) for parts in _PARTS[1:])])
             for config, parts in tilings:
                 recording.record(*arrays, options._replace(is_padded=not is_wide, config=config, parts=parts))
             if not is_wide:
@@ -126,6 +129,10 @@ def _wide_tilings(dtype: str, options: gemm_plan.Options) -> Iterator[tuple[Any,
     yield from itertools.product([*in_float64, *halves_plan.CONFIGS * may_split], _PARTS)
     if options.precision == "int8":
         yield residue_plan.Config(), 1
+
+
+def _vector_tilings(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView) -> Iterator[tuple[Any, int]]:
+    return itertools.product(gemv_plan.configs(canonicalize(a, b, out, False, a.itemsize)), _PARTS)
 
 
 def _wgmma_tilings(a: nat.ArrayView, b: nat.ArrayView, out: nat.ArrayView, layout: str) -> Iterator[tuple[Any, int]]:

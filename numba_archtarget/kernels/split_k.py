@@ -11,7 +11,7 @@ import numba_archtarget as nat
 from .gemm_layout import GemmLayout, as_reals
 from .operands import ALIGNMENT, element_of, rounded_up
 from .planning import UNFINISHED, Planning, Run, at, within
-from .sum_parts import IN_FLIGHT, VECTOR_BYTES, WARPS, add_up
+from .sum_parts import IN_FLIGHT, WARPS, add_up
 
 _FEWEST_STEPS = 8.0  # along K, of one part
 # Costs of the second kernel, in cycles of an SM.
@@ -53,14 +53,16 @@ def _with_sum(run: Run, layout: GemmLayout, partial: nat.ArrayView, planning: Pl
     out, matrices = as_reals(layout.c), as_reals(partial)
     (batch, m, n), parts = out.shape, matrices.shape[0] // out.shape[0]
     by_part = matrices.with_layout((batch, parts, m, n), (parts * matrices.strides[0], *matrices.strides))
-    spread = parts > IN_FLIGHT
-    down, across = m if spread else -(-m // WARPS), -(-n * matrices.itemsize // (32 * VECTOR_BYTES))
+    spread, vector = parts > IN_FLIGHT, ALIGNMENT // matrices.itemsize
+    if n % vector:  # the last one would reach into padding that nothing has written
+        vector = 1
+    down, across = m if spread else -(-m // WARPS), -(-n // (32 * vector))
     launcher = planning.launcher(add_up, batch * down * across, 32 * WARPS)
     seen_as = float64 if out.dtype == "float64" else float32
 
     def launch(workspace: nat.ArrayView, a: int, b: int, c: int, stream: Any, *finishing: Any) -> None:
         sums = within(workspace, by_part)
         run(workspace, a, b, sums.address, stream, *UNFINISHED)
-        launcher(stream)(sums, at(out, c), *finishing, seen_as, layout.swaps_epilogue, spread)
+        launcher(stream)(sums, at(out, c), *finishing, seen_as, layout.swaps_epilogue, spread, vector)
 
     return launch

@@ -9,7 +9,7 @@ from numba_archtarget import static_range
 from numba_archtarget.device import epilogue, fragments, griddepcontrol, memory, registers, schedules, warpgroup
 from numba_archtarget.device.loops import dynamic_range
 
-WARPS, VECTOR_BYTES = 4, 16
+WARPS = 4
 IN_FLIGHT = 12  # loads of one thread, which all start before the first is added
 
 
@@ -25,12 +25,13 @@ def add_up(
     seen_as: nat.Constant,
     swapped: nat.Constant,
     spread: nat.Constant,
+    vector: nat.Constant,
 ) -> None:
-    """`parts` is (batch, part, M, N) with rows padded to whole vectors, and `out` is (batch, M, N).
+    """`parts` is (batch, part, M, N) with rows of whole `vector`s of elements, and `out` is (batch, M, N).
 
     Each warp takes a row, or with `spread`, some parts of the block's one row. `function` gets the type `seen_as`.
     """
-    vector, count, warp = 8 * VECTOR_BYTES // parts.dtype.bitwidth, int32(parts.shape[1]), warpgroup.warp()
+    count, warp = int32(parts.shape[1]), warpgroup.warp()
     shape, stride = (1 if spread else WARPS, 32 * vector), WARPS if spread else 1
     batch, top, left = schedules.Banded(out.shape[1], out.shape[2], shape, band=1).origin
     row, column = top if spread else top + warp, left + vector * warpgroup.lane()
@@ -42,7 +43,7 @@ def add_up(
             loaded.fill(0)
             for i in static_range(IN_FLIGHT):
                 if first + i * stride < count:
-                    loaded[i] = memory.load(parts, (batch, first + i * stride, row, column))
+                    loaded[i] = memory.load(parts, (batch, first + i * stride, row, column), vector)
             for i in static_range(IN_FLIGHT):
                 for j in static_range(vector):
                     sums[0, j] += loaded[i, j]

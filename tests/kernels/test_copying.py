@@ -18,7 +18,7 @@ KERNEL_FILES = [path for path in sorted(Path(kernels.__file__).parent.glob("*.py
 
 def test_the_package_names_its_kernel_files():
     assert [path.name for path in KERNEL_FILES if f"`{path.name}`" not in kernels.__doc__] == []
-    assert len(KERNEL_FILES) == 21
+    assert len(KERNEL_FILES) == 22
 
 
 @pytest.mark.parametrize("path", KERNEL_FILES, ids=lambda path: path.name)

@@ -13,8 +13,9 @@ from numba_archtarget.kernels import OperandError, gemm_plan, prebuild, prebuild
 )
 def test_no_shape_needs_another_kernel(dtype, layout):
     draw, recording, is_wide = random.Random(0), prebuild.Recording(), dtype in ("float32", "complex128")
-    for _ in range(200):
-        sizes = (draw.choice([1, 16]) * (1 + int(2 ** draw.uniform(0, bits))) for bits in (10, 10, 14))
+    for _ in range(300):
+        m, n, k = (draw.choice([1, 16]) * (1 + int(2 ** draw.uniform(0, bits))) for bits in (10, 10, 14))
+        sizes = draw.choice([1, m, m]), n if layout == "nn" and not is_wide else draw.choice([1, n, n]), k
         is_padded = not is_wide and draw.random() < 0.5
         arrays = recording.arrays((draw.choice([1, 1, 5]), *sizes), dtype, layout, None, is_padded)
         recording.record(*arrays, gemm_plan.Options(is_padded=is_padded))

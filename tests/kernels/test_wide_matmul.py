@@ -10,6 +10,7 @@ import pytest
 from kernel_support import Framed, assert_overlaps_only_the_previous_kernel, described, download, hopper, written
 from numba import cuda
 from support import real_gpu, sized, thinned
+from wide_support import assert_close, drawn, exact
 
 import numba_archtarget as nat
 from numba_archtarget.kernels import (
@@ -31,24 +32,9 @@ TILINGS = [(dtype, config) for dtype in DTYPES for config in dmma_tilings.CONFIG
 ALONE, PAIRED = halves_plan.CONFIGS
 
 
-def drawn(shape, dtype, seed=0):
-    real, imaginary = np.random.default_rng((seed, *shape)).standard_normal((2, *shape))
-    return (real + 1j * imaginary if "complex" in dtype else real).astype(dtype)
-
-
 def product(a, b, orders=(None, None, None), **options):
     run = functools.partial(matmul, Framed(a, orders[0]).view, Framed(b, orders[1]).view, **options)
     return written(run, np.shape(a[..., :0] @ b[..., :0, :]), a.dtype, orders[2], takes_any_rows=True)
-
-
-def exact(a, b):
-    return a.astype(np.promote_types(a.dtype, np.float64)) @ b
-
-
-def assert_close(result, a, b):
-    """Within four roundings of float32, or sixteen of float64, whose reference is rounded too."""
-    roundings = 4 * 2.0**-24 if result.real.itemsize == 4 else 16 * 2.0**-53
-    assert (abs(result - exact(a, b)) <= roundings * exact(abs(a), abs(b))).all()
 
 
 @hopper
@@ -61,9 +47,7 @@ def test_each_tiling_that_sums_in_float64(tiling, orders):
 
 
 @hopper
-@pytest.mark.parametrize(
-    "dtype", ["complex128", *(pytest.param(each, marks=real_gpu) for each in ("float64", "float32"))]
-)
+@pytest.mark.parametrize("dtype", ["complex128", "float64", pytest.param("float32", marks=real_gpu)])
 def test_any_shape(dtype):
     shapes = [((9, 0), (0, 5)), ((3, 9, 7), (7, 5)), ((2, 1, 9, 7), (3, 7, 5)), ((2, 9, 900), (2, 900, 5))]
     for a_shape, b_shape in shapes + sized(
