@@ -38,7 +38,7 @@ class Config(NamedTuple):
     warp_rows: int
     warp_columns: int
     stages: int
-    depth: int = 16  # of a tile along K, and whole runs
+    depth: int = 16  # of a tile along K. Its reals are a multiple of `RUN`.
     transposed: bool = False  # the tiles are those of `b.T @ a.T`
     resident: int = 1  # blocks that share an SM
 

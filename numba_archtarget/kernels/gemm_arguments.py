@@ -40,6 +40,8 @@ def result(
         raise OperandError(
             f"Scales, epilogues and `reduce` are for real sums, but `a` holds {a.dtype}. Apply them to the result."
         )
+    if max(*a.shape, *b.shape) > (most := operands.MAX_LENGTH // operands.reals_of(a.dtype)):
+        raise OperandError(f"The shapes are {a.shape} and {b.shape}, but a complex axis holds at most {most} elements.")
     shape, dtype = _result_shape(a, b), _result_type(a, out_dtype, _result_types(a.dtype, is_finished, reduction))
     return reduction.result_shape(shape) if reduction else shape, dtype
 

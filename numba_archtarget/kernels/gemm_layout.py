@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numba_archtarget as nat
 
-from .operands import ALIGNMENT, element_of, has_rows
+from .operands import ALIGNMENT, MAX_LENGTH, element_of, has_rows, reals_of
 from .planning import at
 from .reduction import WIDTH, Reduction, partials_at
 
@@ -58,6 +58,7 @@ def canonicalize(
     if (
         batch > 1
         and not keep_rows
+        and batch * m * reals_of(a.dtype) <= MAX_LENGTH
         and not b.strides[0]
         and all(m == 1 or x.strides[0] == m * x.strides[1] for x in (a, c))
     ):
@@ -89,10 +90,6 @@ def by_rows(layout: GemmLayout, rows: int) -> tuple[GemmLayout, GemmLayout]:
         return layout._replace(a=a, c=layout.c.with_layout((batch, count, n), layout.c.strides))
 
     return with_rows(rows), with_rows(layout.c.shape[1] - rows)
-
-
-def reals_of(dtype: str) -> int:
-    return 2 if dtype.startswith("complex") else 1
 
 
 def reals_in(layout: GemmLayout) -> int:

@@ -77,19 +77,20 @@ def gemv(
             for first in static_range(0, config.depth, span):
                 wanted = start + k + first
                 at = min(wanted, length - 1) if is_ragged else wanted  # with no branch, a step's loads start together
-                y = memory.load(vector, (batch, 0, reals * at), reals)
+                counts, y = at == wanted, memory.load(vector, (batch, 0, reals * at), reals)
+                y_real, y_imaginary = widened(y[0], counts), widened(y[-1], counts)
                 for i in static_range(0, rows // across, width):
                     row = min(top + below + i * across, last_row)
                     cell = (batch, row, reals * at) if k_major else (batch, at, reals * row)
                     x = memory.load(matrix, cell, reals * width)
-                    for place in static_range(reals * width):
-                        j, is_imaginary = i + place // reals, place % reals
-                        factor = widened(x[place], at == wanted)
-                        sums[is_imaginary, j] += factor * widened(y[0], at == wanted)
+                    for j in static_range(width):
+                        x_real = widened(x[reals * j], counts)
+                        sums[0, i + j] += x_real * y_real
                         if reals == 2:
-                            sums[1 - is_imaginary, j] += (-factor if is_imaginary else factor) * widened(
-                                y[1], at == wanted
-                            )
+                            x_imaginary = widened(x[2 * j + 1], counts)
+                            sums[0, i + j] -= x_imaginary * y_imaginary
+                            sums[1, i + j] += x_real * y_imaginary
+                            sums[1, i + j] += x_imaginary * y_real
             start += config.depth
 
     total = add_up(sums[0], config)

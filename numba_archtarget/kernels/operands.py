@@ -61,6 +61,10 @@ def element_of(dtype: str) -> Any:
     return nat.ArrayView.of(np.empty(0, f"V{_itemsize(dtype)}")).view(dtype).element
 
 
+def reals_of(dtype: str) -> int:
+    return 2 if dtype.startswith("complex") else 1
+
+
 def rounded_up(number: int, step: int) -> int:
     return -(-number // step) * step
 

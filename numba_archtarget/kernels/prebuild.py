@@ -19,8 +19,8 @@ import numba_archtarget as nat
 from . import dmma_tilings, gemm_arguments, gemm_plan, gemv_plan, halves_plan, residue_plan
 from .candidates import Kind, candidate, candidates
 from .capacity import H100, Capacity, probe
-from .gemm_layout import canonicalize, flipped, reals_of
-from .operands import ALIGNMENT, OperandError, element_of, rounded_up
+from .gemm_layout import canonicalize, flipped
+from .operands import ALIGNMENT, OperandError, element_of, reals_of, rounded_up
 from .planning import UNFINISHED, Planning
 from .sum_parts import IN_FLIGHT
 

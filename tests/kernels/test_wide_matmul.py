@@ -17,13 +17,14 @@ from numba_archtarget.kernels import (
     OperandError,
     dmma_plan,
     dmma_tilings,
+    gemm_layout,
     gemm_plan,
     halves_plan,
     matmul,
     matmul_workspace_bytes,
     prebuild,
 )
-from numba_archtarget.kernels.gemm_layout import reals_of
+from numba_archtarget.kernels.operands import reals_of
 
 BY_COLUMNS = (1, 0)
 ORDERS = [*itertools.product([None, BY_COLUMNS], repeat=2)]
@@ -246,6 +247,13 @@ def test_an_earlier_gpu_is_refused(monkeypatch):
 def test_refusals(dtype, options, words):
     with pytest.raises(OperandError, match=words):
         matmul(described((8, 8), dtype), described((8, 8), dtype), **options)
+
+
+def test_the_reals_of_an_axis_fit_an_int32():
+    with pytest.raises(OperandError, match="a complex axis holds at most 1073741312 elements"):
+        matmul(described((2**30,), "complex64"), described((2**30,), "complex64"))
+    a, b, out = (nat.ArrayView.of(described(shape, "float32")) for shape in [(4, 2**29, 4), (4, 4), (4, 2**29, 4)])
+    assert gemm_layout.canonicalize(a, b, out, keep_rows=False).c.shape == out.shape  # not one tall matrix
 
 
 @pytest.mark.parametrize(
