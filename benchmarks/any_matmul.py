@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 
+import time_tilings
 import timing
 import torch
 
@@ -82,6 +83,14 @@ def vector_rows(count=24, seed=6):
             yield race(f"{dtype}, one row", (1, *sides), dtype, LAYOUTS[number % 2])
 
 
+def untuned_special_rows(count=40, seed=7):
+    """Drawn as `time_tilings.py` draws them, with another seed."""
+    kinds = {2: "1 to 64 rows", 3: "few tiles and a long K", 4: "batches"}
+    for number, (sizes, layout) in enumerate(time_tilings.shapes(10 * count, seed)):
+        if kind := kinds.get(number % 10):
+            yield race(f"bf16, untuned, {kind}", sizes[sizes[0] == 1 :], "bfloat16", layout)
+
+
 def special_rows():
     for shape in [(64, 64, 2**20), (256, 256, 2**17), (768, 512, 2**16), (128, 128, 300_000), (320, 320, 100_000)]:
         yield race("bf16, few tiles and a long K", shape, "bfloat16", "tn")
@@ -126,6 +135,7 @@ GROUPS = {
     "vectors": vector_rows,
     "special": special_rows,
     "untuned": untuned_rows,
+    "untuned-special": untuned_special_rows,
     "untuned-wide": untuned_wide_rows,
 }
 

@@ -52,7 +52,7 @@ _FEWEST_STEPS = 3.0  # of a part
 _PARTIAL_BYTES = 256 * 1024  # of workspace for each SM
 _FULL_ENOUGH = 0.85  # of a last wave
 # In an SM's cycle, and in cycles.
-_MOST_PRODUCTS, _STORED_REALS, _DRAM_BYTES = 132, 11, 20
+_MOST_PRODUCTS, _STORED_REALS, _REDUCED_REALS, _L2_BYTES, _DRAM_BYTES = 132, 11, 4, 38, 20
 _START = 4350
 
 
@@ -114,22 +114,25 @@ def _table(itemsize: int, reals: int, shared_bytes: int) -> tuple[list[Config], 
         products, stalls = speeds[itemsize == 8 * reals]
         if 2 * config.stage_bytes(itemsize, reals) <= shared_bytes:
             span, area = (config.rows, config.columns // reals), config.rows * config.columns
-            step, store = area * config.depth * reals / products, area / _STORED_REALS
+            step, fetch = area * config.depth * reals / products, config.stage_bytes(itemsize, reals) / _L2_BYTES
             configs.append(config)
-            rows.append((*span[:: -1 if config.transposed else 1], config.depth, config.resident, step, stalls, store))
+            rows.append(
+                (*span[:: -1 if config.transposed else 1], config.depth, config.resident, step, stalls, fetch, area)
+            )
     return configs, tuple(np.array(rows, float).T[:, :, None])
 
 
 def _estimates(layout: GemmLayout, device: Any) -> _Estimates:
     (batch, m, n), k, sm_count = layout.c.shape, layout.k or 1, device.sm_count
-    configs, (height, width, depth, resident, step, stalls, store) = _table_for(layout, device)
+    configs, (height, width, depth, resident, step, stalls, fetch, area) = _table_for(layout, device)
     result_bytes = 8.0 * batch * m * n * reals_in(layout)
     count, steps = np.ceil(m / height) * np.ceil(n / width) * float(batch), np.ceil(k / depth)
     most_parts = np.minimum(steps / _FEWEST_STEPS, _PARTIAL_BYTES * sm_count / result_bytes)
     parts = np.maximum(np.floor(np.minimum(_BLOCKS_OF_AN_SM * sm_count / count, most_parts)), 1.0)
     each = np.ceil(count * parts / sm_count)
-    together = np.minimum(each, resident)
-    working = each * (np.ceil(steps / parts) * step * (1.0 + stalls / (together * together)) + store / together)
+    together, ending = np.minimum(each, resident), area / (_REDUCED_REALS if layout.reduction else _STORED_REALS)
+    working = each * (np.ceil(steps / parts) * step * (1.0 + stalls / (together * together)) + ending / together)
+    working = np.maximum(working, count * steps * fetch / sm_count)
     moving = batch * ((m + n) * k + m * n) * layout.a.itemsize / (_DRAM_BYTES * sm_count)
     cycles = (working**4 + moving**4) ** 0.25 + (_START + split_k.cycles(parts, result_bytes))
     return _Estimates(configs, cycles, parts)

@@ -18,7 +18,6 @@ from .planning import Planning, Run, at, with_operands_swapped
 _RESIDENT_THREADS = 1024  # of an SM
 _BY_ROWS = Config(128, 2, 128, 4, True), Config(128, 16, 32, 2, True)
 _SHORT_ROWS, _SHORT = Config(128, 64, 8, 2, True), 64
-_BY_COLUMNS = Config(256, 32, 8, 8, False)
 # In cycles: a step, and a block's start and end. Then the bytes in an SM's cycle. They were fitted on an H200.
 _STEP, _BLOCK, _DRAM_BYTES = 1000, 2400, 19
 
@@ -34,8 +33,8 @@ def configs(layout: GemmLayout) -> tuple[Config, ...]:
         return (*_BY_ROWS, _SHORT_ROWS) if layout.k < _SHORT else _BY_ROWS
     width = ALIGNMENT // layout.a.itemsize
     if has_rows(layout.a) and layout.c.shape[1] % width == 0:
-        return (Config(256, 16 * width, 16, 4, False, width),)
-    return (_BY_COLUMNS,)
+        return Config(128, 32 * width, 4, 8, False, width), Config(256, 16 * width, 16, 4, False, width)
+    return Config(128, 32, 4, 8, False), Config(256, 32, 8, 8, False)
 
 
 def choose(layout: GemmLayout, device: Any) -> Choice | None:

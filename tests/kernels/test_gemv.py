@@ -6,24 +6,18 @@ import numpy as np
 import pytest
 from kernel_support import Framed, assert_overlaps_only_the_previous_kernel, hopper, written
 from numba import cuda
-from support import sized, thinned
+from support import thinned
 from wide_support import assert_close, drawn, exact
 
 import numba_archtarget as nat
-from numba_archtarget.kernels import gemm_plan, gemv, matmul, matmul_workspace_bytes, prebuild
+from numba_archtarget.kernels import gemm_plan, gemv, gemv_plan, matmul, matmul_workspace_bytes, prebuild
+from numba_archtarget.kernels.gemm_layout import canonicalize
 
 DTYPES = ["float32", "complex128", "float64", "complex64"]
 BY_COLUMNS = (1, 0)
-# The matrix's rows and K, and how it is stored. Between them they have each tiling, and K whole and in parts.
-CASES = [
-    (5, 700, None),
-    (3, 20_001, None),
-    (70, 21, None),
-    (sized(real=9001, simulated=70), 100, None),
-    (37, 150, BY_COLUMNS),
-    (68, 150, BY_COLUMNS),
-    (12, 2001, BY_COLUMNS),
-]
+# The matrix's rows and K, and how it is stored. K is whole in some, and in parts in others.
+CASES = [(5, 700, None), (3, 20_001, None), (70, 21, None), (37, 150, BY_COLUMNS), (68, 150, BY_COLUMNS)]
+CASES += [(12, 2001, BY_COLUMNS), (1, 300, None)]
 
 
 def builds_of(sizes, dtype, layout):
@@ -40,6 +34,21 @@ def test_a_vector_on_either_side(dtype, is_left, case):
     views = Framed(matrix, order).view, Framed(vector).view
     run = functools.partial(matmul, *((views[1], views[0].transpose(1, 0)) if is_left else views))
     assert_close(written(run, (rows,), matrix.dtype, takes_any_rows=True), matrix, vector)
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("dtype", "shape", "order"), thinned(DTYPES, [(133, 61), (132, 61)], [None, BY_COLUMNS], every=3)
+)
+def test_each_tiling(dtype, shape, order):
+    matrix, vector = drawn(shape, dtype), drawn((shape[1], 1), dtype)
+    a, b = Framed(matrix, order).view, Framed(vector, BY_COLUMNS).view
+    out = nat.ArrayView.of(cuda.device_array((shape[0], 1), dtype))
+    configs = gemv_plan.configs(canonicalize(a, b, out, False, a.itemsize))
+    assert len(configs) == (2 if order else 3)
+    for config in configs:
+        run = functools.partial(matmul, a, b, config=config)
+        assert_close(written(run, out.shape, matrix.dtype, takes_any_rows=True), matrix, vector)
 
 
 @hopper

@@ -25,6 +25,7 @@ from numba_archtarget.kernels import (
     prebuild,
 )
 from numba_archtarget.kernels.operands import reals_of
+from numba_archtarget.kernels.reduction import Reduction
 
 BY_COLUMNS = (1, 0)
 ORDERS = [*itertools.product([None, BY_COLUMNS], repeat=2)]
@@ -270,6 +271,21 @@ def test_halves_are_chosen_for_large_products(sizes, precision, by_halves):
     recording = prebuild.Recording()
     recording.record(*recording.arrays((1, *sizes), "float32", "nn", None, False), gemm_plan.Options(precision))
     assert any(kernel is halves_plan.split for kernel, _ in recording.builds) == by_halves
+
+
+def test_small_tiles_do_not_starve_a_large_product_of_l2s_bandwidth():
+    recording = prebuild.Recording()
+    arrays = recording.arrays((1, 1112, 1672, 3496), "complex128", "nn", None, False)
+    config = dmma_tilings.choose(gemm_layout.canonicalize(*arrays, keep_rows=False), recording.device).config
+    assert config.rows * config.columns > 32 * 32
+
+
+def test_halves_are_chosen_to_reduce_many_points_of_few_dimensions():
+    recording = prebuild.Recording()
+    arrays = recording.arrays((1, 2**20, 1024, 32), "float32", "nt", None, False)
+    layout = gemm_layout.canonicalize(*arrays, keep_rows=True, reduction=Reduction.of("argmin", -1, None))
+    by_halves = halves_plan.choose(layout, recording.device, is_guarded=False)
+    assert by_halves.cycles < gemm_plan._WORTH_SPLITS * dmma_tilings.choose(layout, recording.device).cycles
 
 
 @pytest.mark.filterwarnings("error::numba_archtarget.PerformanceWarning")
