@@ -227,6 +227,7 @@ def test_tf32_is_given_on_request():
 def test_on_a_later_gpu_with_less_shared_memory():
     a, b = drawn((9, 70), "float64"), drawn((70, 5), "float64")
     assert_close(product(a, b, config=dmma_tilings.LARGEST[1]), a, b)
+    assert_close(product(a[:1], b), a[:1], b)
 
 
 @pytest.mark.gpu(target="sm_80")
