@@ -1,6 +1,21 @@
-"""Data and references for the tests of `matmul`'s wide types."""
+"""What is shared by the tests of `matmul`'s wide types."""
 
 import numpy as np
+
+import numba_archtarget as nat
+from numba_archtarget.kernels import gemm_plan, prebuild
+
+
+@nat.jit(device=True)
+def shifted(x, row, column, by_column):
+    return x + by_column[column] - row
+
+
+def builds_of(sizes, dtype, layout, **options):
+    """The kernels that a product launches on Hopper, each with its argument types."""
+    recording = prebuild.Recording()
+    recording.record(*recording.arrays((1, *sizes), dtype, layout, None, False), gemm_plan.Options(**options))
+    return list(recording.builds)
 
 
 def drawn(shape, dtype, seed=0):

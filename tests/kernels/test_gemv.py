@@ -7,10 +7,10 @@ import pytest
 from kernel_support import Framed, assert_overlaps_only_the_previous_kernel, hopper, written
 from numba import cuda
 from support import thinned
-from wide_support import assert_close, drawn, exact
+from wide_support import assert_close, builds_of, drawn, exact, shifted
 
 import numba_archtarget as nat
-from numba_archtarget.kernels import gemm_plan, gemv, gemv_plan, matmul, matmul_workspace_bytes, prebuild
+from numba_archtarget.kernels import gemv, gemv_plan, matmul, matmul_workspace_bytes
 from numba_archtarget.kernels.gemm_layout import canonicalize
 
 DTYPES = ["float32", "complex128", "float64", "complex64"]
@@ -18,12 +18,6 @@ BY_COLUMNS = (1, 0)
 # The matrix's rows and K, and how it is stored. K is whole in some, and in parts in others.
 CASES = [(5, 700, None), (3, 20_001, None), (70, 21, None), (37, 150, BY_COLUMNS), (68, 150, BY_COLUMNS)]
 CASES += [(12, 2001, BY_COLUMNS), (1, 300, None)]
-
-
-def builds_of(sizes, dtype, layout):
-    recording = prebuild.Recording()
-    recording.record(*recording.arrays((1, *sizes), dtype, layout, None, False), gemm_plan.Options())
-    return list(recording.builds)
 
 
 @hopper
@@ -65,11 +59,6 @@ def test_an_infinity_at_the_end_of_k_stays_one():
     np.testing.assert_array_equal(matmul(cuda.to_device(matrix), cuda.to_device(vector)).copy_to_host(), [np.inf, 70])
     vector[-1] = np.inf
     np.testing.assert_array_equal(matmul(cuda.to_device(matrix), cuda.to_device(vector)).copy_to_host(), [np.inf] * 2)
-
-
-@nat.jit(device=True)
-def shifted(x, row, column, by_column):
-    return x + by_column[column] - row
 
 
 @hopper

@@ -10,7 +10,7 @@ import pytest
 from kernel_support import Framed, assert_overlaps_only_the_previous_kernel, described, download, hopper, written
 from numba import cuda
 from support import real_gpu, sized, thinned
-from wide_support import assert_close, drawn, exact
+from wide_support import assert_close, builds_of, drawn, exact, shifted
 
 import numba_archtarget as nat
 from numba_archtarget.kernels import (
@@ -76,11 +76,8 @@ def test_two_launches_share_the_rows(dtype, orders, monkeypatch):
     ("side", "options", "launches"), [(1536, {}, 2), (2048, {}, 1), (1536, {"scales_columns": True}, 1)]
 )
 def test_the_rows_beyond_the_last_full_wave_get_their_own_launch(side, options, launches):
-    recording = prebuild.Recording()
-    recording.record(
-        *recording.arrays((1, side, side, side), "float64", "nn", None, False), gemm_plan.Options(**options)
-    )
-    assert sum(kernel.py_func is dmma_plan.gemm for kernel, _ in recording.builds) == launches
+    builds = builds_of((side,) * 3, "float64", "nn", **options)
+    assert sum(kernel.py_func is dmma_plan.gemm for kernel, _ in builds) == launches
 
 
 def test_parts_of_k_fill_the_waves_within_the_stated_workspace():
@@ -114,11 +111,6 @@ def test_float16x3_takes_a_short_k_and_any_data():
     a[3, 1:], a[4] = 0, a[4] * 2.0**100
     result = product(a, b, precision="float16x3", config=ALONE)
     assert 2**-24 < np.max(abs(result - exact(a, b)) / exact(abs(a), abs(b))) < 2**-21
-
-
-@nat.jit(device=True)
-def shifted(x, row, column, by_column):
-    return x + by_column[column] - row
 
 
 @hopper
@@ -269,9 +261,8 @@ def test_the_reals_of_an_axis_fit_an_int32():
     ],
 )
 def test_halves_are_chosen_for_large_products(sizes, precision, by_halves):
-    recording = prebuild.Recording()
-    recording.record(*recording.arrays((1, *sizes), "float32", "nn", None, False), gemm_plan.Options(precision))
-    assert any(kernel is halves_plan.split for kernel, _ in recording.builds) == by_halves
+    builds = builds_of(sizes, "float32", "nn", precision=precision)
+    assert any(kernel is halves_plan.split for kernel, _ in builds) == by_halves
 
 
 def test_small_tiles_do_not_starve_a_large_product_of_l2s_bandwidth():
@@ -291,9 +282,7 @@ def test_halves_are_chosen_to_reduce_many_points_of_few_dimensions():
 
 @pytest.mark.filterwarnings("error::numba_archtarget.PerformanceWarning")
 def test_nothing_spills_or_is_serialised():
-    recording = prebuild.Recording()
-    recording.record(*recording.arrays((1, 4096, 4096, 4096), "float32", "nt", None, False), gemm_plan.Options())
-    *_, fast, safe = (nat.compile(*build, "sm_90a") for build in [*recording.builds][-2:])
+    *_, fast, safe = (nat.compile(*build, "sm_90a") for build in builds_of((4096,) * 3, "float32", "nt")[-2:])
     assert fast.resources.local_bytes == safe.resources.local_bytes == 0
     assert (fast.sass.count("HGMMA"), fast.sass.count("WARPGROUP.DEPBAR")) == (24, 2)
     assert_overlaps_only_the_previous_kernel(fast)
@@ -302,10 +291,7 @@ def test_nothing_spills_or_is_serialised():
 
 @pytest.mark.parametrize(("dtype", "layout"), [("float64", "nn"), ("complex128", "tt")])
 def test_reads_of_a_stage_share_their_addresses(dtype, layout):
-    recording, config = prebuild.Recording(), dmma_tilings.LARGEST[reals_of(dtype)]
-    recording.record(
-        *recording.arrays((1, 256, 256, 256), dtype, layout, None, False), gemm_plan.Options(config=config)
-    )
-    sass = nat.compile(*[*recording.builds][-1], "sm_90a").sass
+    builds = builds_of((256,) * 3, dtype, layout, config=dmma_tilings.LARGEST[reals_of(dtype)])
+    sass = nat.compile(*builds[-1], "sm_90a").sass
     loop = sass[sass.index("LDS.64") : sass.rindex("DMMA")]
     assert len(re.findall(r"\b(IADD3|IMAD\.IADD|VIADD)\b", loop)) < loop.count("LDS.64") / 8
